@@ -1,0 +1,1 @@
+"""Adapters between serving engines and the store."""
