@@ -1,0 +1,1 @@
+"""The SGLang integration. `ucm_direct_linker.UcmDirectLinker` is its centre."""
