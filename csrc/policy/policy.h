@@ -10,6 +10,14 @@
 
 namespace ucm {
 
+namespace eviction {
+struct List;
+struct Node;
+struct State;
+class History;
+class Model;
+}  // namespace eviction
+
 class Policy {
  public:
   static constexpr uint32_t kNone = 0xFFFFFFFFu;
@@ -47,6 +55,31 @@ class Policy {
   // Repairs the state after a process died inside any call, this one included. Afterwards exactly
   // the ids for which `size_class_of` is not kNone are resident.
   void rebuild(const std::function<uint32_t(uint32_t)>& size_class_of);
+
+ private:
+  eviction::Model& model(const eviction::Node& node);
+  eviction::History history();
+  eviction::List& list(const eviction::Node& node);
+  bool resident(uint32_t id) const;
+  uint32_t epochs_since(uint32_t stamp) const;
+
+  void push_newest(uint32_t id);
+  void push_oldest(uint32_t id);
+  void unlink(uint32_t id);
+  void begin_wait(uint32_t id, uint32_t group);
+  void link_parent(uint32_t id, uint32_t parent);
+  void disown_children(uint32_t id);
+  uint32_t most_overdue(uint32_t size_class);
+  uint32_t retry_refused(uint32_t size_class, const std::function<bool(uint32_t)>& evictable);
+  void advance_clock();
+  void fit_epoch_to_residents();
+  void relearn();
+  void rebuild_links();
+  void rebuild_lists();
+
+  eviction::State* state_;
+  eviction::Node* nodes_;
+  uint32_t entries_;
 };
 
 }  // namespace ucm
