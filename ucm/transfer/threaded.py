@@ -1,0 +1,139 @@
+"""The frame of the slower copy paths, whose loads are driven by a Python thread."""
+
+from __future__ import annotations
+
+import threading
+import time
+from abc import abstractmethod
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from ucm.transfer.base import FailedLoad, Fence, HostMemory, Load, Move, TransferError
+from ucm.transfer.bounds import page_numbers
+from ucm.transfer.device import Device, DeviceCopier, as_transfer_error
+from ucm.transfer.layout import ByteArray, Int64Array, PoolLayout
+
+
+@dataclass(frozen=True)
+class Parts:
+    """The parts that a move does not skip: the page, part number and host offset of each."""
+
+    layout: PoolLayout
+    pages: Int64Array
+    numbers: Int64Array
+    offsets: Int64Array
+
+    @classmethod
+    def of(cls, move: Move) -> Parts:
+        rows, numbers = np.nonzero(move.offsets >= 0)
+        pages = page_numbers(move.layout, move.indices)
+        return cls(move.layout, pages[rows], numbers.copy(), move.offsets[rows, numbers])
+
+
+class ThreadedLoad(Load):
+    def __init__(self) -> None:
+        self._started_s = time.perf_counter()
+        self._changed = threading.Condition()
+        self._layers_done = 0
+        self._ended = False
+
+    def advance(self, layers_done: int) -> None:
+        with self._changed:
+            self._layers_done = layers_done
+            self._changed.notify_all()
+
+    def end(self, error: TransferError | None) -> None:
+        with self._changed:
+            self.error = error
+            self.elapsed_ms = (time.perf_counter() - self._started_s) * 1e3
+            self._ended = True
+            self._changed.notify_all()
+
+    def wait_layer(self, layer: int) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._ended or self._layers_done > layer)
+
+    def done(self) -> bool:
+        return self._ended
+
+    def finish(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._ended)
+        return self.error is None
+
+
+class ThreadedCopier(DeviceCopier):
+    """Waits for the fence on the CPU, then makes blocking copies."""
+
+    def __init__(
+        self, layouts: Sequence[PoolLayout], host: HostMemory, num_layers: int, device: Device
+    ) -> None:
+        super().__init__(layouts, host, num_layers, device)
+        self._host = host.array()
+        self._load_stream = self._side_stream()
+        self._offload_stream = self._side_stream()
+        self._loader = ThreadPoolExecutor(1, "ucm-load")
+        self._offloading = threading.Lock()
+
+    @abstractmethod
+    def _to_pool(self, parts: Parts, buffers: range) -> None:
+        """Copy these buffers' share of the parts. The load stream is current."""
+
+    @abstractmethod
+    def _to_host(self, parts: Parts) -> None:
+        """Copy the parts. The offload stream is current."""
+
+    def _windows(self, size_bytes: int) -> ByteArray:
+        """The host tier as [offset, size_bytes], so that one indexing moves many runs of bytes."""
+        return np.lib.stride_tricks.sliding_window_view(self._host, size_bytes, writeable=True)
+
+    def load(self, moves: Sequence[Move], fence: Fence) -> Load:
+        load = ThreadedLoad()
+        try:
+            with as_transfer_error():
+                self._check_usable(moves)
+                self._loader.submit(self._run_load, load, tuple(moves), fence)
+        except TransferError as error:
+            return FailedLoad(error)
+        return load
+
+    def _run_load(self, load: ThreadedLoad, moves: Sequence[Move], fence: Fence) -> None:
+        try:
+            with as_transfer_error():
+                with self._device.running_on(self._load_stream):
+                    all_parts = self._await_parts(moves, fence)
+                for layer in range(self._num_layers):
+                    self._load_layer(all_parts, layer)
+                    load.advance(layer + 1)
+        except TransferError as error:
+            load.end(error)
+        else:
+            load.end(None)
+
+    def _load_layer(self, all_parts: Sequence[Parts], layer: int) -> None:
+        with self._device.running_on(self._load_stream):
+            for parts in all_parts:
+                if buffers := parts.layout.buffers_in(range(layer, layer + 1)):
+                    self._to_pool(parts, buffers)
+
+    def offload(self, moves: Sequence[Move], fence: Fence) -> None:
+        with self._offloading, as_transfer_error():
+            self._check_usable(moves)
+            with self._device.running_on(self._offload_stream):
+                for parts in self._await_parts(moves, fence):
+                    self._to_host(parts)
+
+    def _await_parts(self, moves: Sequence[Move], fence: Fence) -> list[Parts]:
+        for move in moves:
+            self._chunks.locate(move)
+        for event in fence.events:
+            event.synchronize()
+        return [Parts.of(move) for move in moves]
+
+    def close(self) -> None:
+        with self._offloading:
+            self._closed = True
+        self._loader.shutdown()
