@@ -1,0 +1,96 @@
+"""What the linker knows of SGLang's pools."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ucm.store.options import PageFormat
+from ucm.transfer.layout import PoolLayout
+
+# The names of SGLang's transfers. Each has its own slots, keys and hit policy.
+KV = "kv"
+WINDOW = "swa"
+STATE = "mamba"
+
+# The linker holds the whole forward pass until this transfer layer has arrived, so it is the place
+# for every buffer that some reader touches without waiting on the layer counter.
+FIRST_LAYER = 0
+
+
+class UnsupportedPool(Exception):
+    """SGLang keeps state that ucm cannot restore completely."""
+
+    def __init__(self, what: str, way_out: str = "") -> None:
+        advice = f"{way_out}, or run" if way_out else "Run"
+        super().__init__(f"ucm does not support {what}. {advice} this model without ucm.")
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """Buffers that share slots and keys, split over ranks alike, and are stored as one page.
+
+    `parts` are the global numbers of this rank's parts, in the order of `layout`'s. `source` names
+    the SGLang transfer that gives the keys, the slots and the hit policy.
+    """
+
+    layout: PoolLayout
+    format: PageFormat
+    parts: range
+    source: str
+
+
+@dataclass(frozen=True, eq=False)
+class PoolSet:
+    """Every pool of one rank. A prefix can be restored only if all of them have their share.
+
+    `ingredients` say what decides the stored bytes. They are the same on every rank, and at every
+    TP size where the bytes are.
+    """
+
+    pools: list[Pool]
+    num_layers: int
+    ingredients: dict[str, str]
+    device_tokens: int
+    counter_readers: tuple[Any, ...] = ()
+
+    @property
+    def linker_pools(self) -> dict[str, Pool]:
+        """For the linker's `pools` attribute, from which SGLang learns what gets restored."""
+        return {pool.source: pool for pool in reversed(self.pools)}
+
+    def moves(self, transfers: Iterable[Any]) -> list[tuple[Pool, list[str], torch.Tensor]]:
+        """Each pool's keys and device slots in a load or an offload.
+
+        A tree node may have lost its window or its recurrent state; those pools are left out.
+        """
+        by_source = _by_source(transfers)
+        return [
+            (pool, transfer.keys, transfer.device_indices)
+            for pool in self.pools
+            if (transfer := by_source.get(pool.source)) is not None
+        ]
+
+    def windows(self, transfers: Iterable[Any]) -> list[tuple[Pool, int | None]]:
+        """For a lookup, how many pages before a boundary each pool must have. None means all."""
+        by_source = _by_source(transfers)
+        return [
+            (pool, None if pool.format.chained else len(by_source[pool.source].keys))
+            for pool in self.pools
+        ]
+
+    def bind_counter(self, counter: Any) -> None:
+        """Give the layer counter to the pools that this version of SGLang leaves to the linker."""
+        for reader in self.counter_readers:
+            reader.register_layer_transfer_counter(counter)
+
+    def unbind_counter(self) -> None:
+        self.bind_counter(None)
+
+
+def _by_source(transfers: Iterable[Any]) -> dict[str, Any]:
+    # A name is a string in SGLang 1.0 and a string-valued enum before it.
+    return {getattr(t.name, "value", t.name): t for t in transfers if t.keys}

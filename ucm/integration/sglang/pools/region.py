@@ -1,0 +1,83 @@
+"""A tensor of one of SGLang's pools with all that ucm needs to know of it, and their grouping."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+import xxhash
+
+from ucm.integration.sglang.pools.base import KV, STATE, Pool
+from ucm.integration.sglang.pools.parts import WHOLE, Split
+from ucm.store.options import PageFormat
+from ucm.transfer.layout import Buffer, PoolLayout
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """One layer's tensor. Its rows are tokens or whole pages, and `split` cuts dimension 1.
+
+    `label` says what it holds and in which encoding. It is part of the namespace, so rewording one
+    makes every stored page of that family miss.
+    """
+
+    label: str
+    tensor: torch.Tensor
+    layer: int
+    source: str
+    split: Split = WHOLE
+    rows_are_pages: bool = False
+
+    def buffer(self, page_size: int) -> Buffer:
+        parts = len(self.split.mine)
+        if self.rows_are_pages:
+            return Buffer.from_page_rows(self.tensor, self.layer, parts=parts)
+        return Buffer.from_token_rows(self.tensor, self.layer, page_size, parts=parts)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def assemble(regions: Iterable[Region], page_size: int) -> tuple[list[Pool], dict[str, str]]:
+    """Group regions into as few pools as they allow, and describe each pool's stored bytes."""
+    groups: dict[tuple[str, int], list[Region]] = {}
+    for region in regions:
+        # Layers that share another's KV or index keys keep a placeholder without rows.
+        if region.tensor.numel():
+            groups.setdefault((region.source, region.split.total), []).append(region)
+    pools: list[Pool] = []
+    ingredients = {}
+    for (source, _), members in groups.items():
+        earlier = sum(pool.source == source for pool in pools)
+        name = f"{source}{earlier + 1}" if earlier else source
+        members.sort(key=lambda region: region.layer)
+        pools.append(_pool(name, members, 1 if source == STATE else page_size))
+        ingredients[f"{name}_layout"] = _describe(pools[-1].layout, members)
+    return pools, ingredients
+
+
+def _pool(name: str, regions: Sequence[Region], page_size: int) -> Pool:
+    source, split = regions[0].source, regions[0].split
+    layout = PoolLayout(name, [region.buffer(page_size) for region in regions], page_size)
+    page_format = PageFormat(
+        pool=name,
+        part_bytes=layout.part_bytes,
+        parts=len(split.hosted),
+        first_part=split.hosted.start,
+        chained=source == KV,
+    )
+    return Pool(layout, page_format, split.mine, source)
+
+
+def _describe(layout: PoolLayout, regions: Sequence[Region]) -> str:
+    """A summary for people, and a digest of the order and shape of every buffer in a part."""
+    exact = "\n".join(
+        f"{region.label} {region.layer} {buffer.part_bytes} {list(region.tensor.shape[2:])}"
+        for region, buffer in zip(regions, layout.buffers, strict=True)
+    )
+    labels = ", ".join(sorted({region.label for region in regions}))
+    splits = ", ".join(sorted({region.split.meaning for region in regions}))
+    digest = xxhash.xxh3_64_hexdigest(exact.encode())
+    return f"{labels}; {splits}; {layout.part_bytes} bytes a part; order {digest}"
