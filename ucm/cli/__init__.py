@@ -1,0 +1,1 @@
+"""The `ucm` command. Each subcommand is `command` in the module of its name."""

@@ -1,0 +1,123 @@
+"""What the subcommands share. Results go to stdout; progress, logs and errors go to stderr."""
+
+from __future__ import annotations
+
+import errno
+import json
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from ucm.logger import to_stderr
+from ucm.units import format_size
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.table import Table
+
+    from ucm.config import Settings
+
+__all__ = [
+    "BadUsage",
+    "Failure",
+    "console",
+    "count",
+    "format_size",
+    "json_option",
+    "print_json",
+    "progress",
+    "settings",
+    "table",
+]
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Output that is piped or saved is not wrapped, so that a path can be searched for.
+_UNWRAPPED_COLUMNS = 10_000
+
+
+class Failure(click.ClickException):
+    """One message, and exit status 1: the check or the work failed."""
+
+    exit_code = 1
+
+
+class BadUsage(click.ClickException):
+    """One message, and exit status 2: bad usage, input or settings."""
+
+    exit_code = 2
+
+
+def json_option(command: F) -> F:
+    """Adds `--json`, passed as `as_json`. With it, log lines go to stderr."""
+
+    def keep_stdout_clean(ctx: click.Context, _option: click.Parameter, as_json: bool) -> bool:
+        if as_json:
+            ctx.with_resource(to_stderr())
+        return as_json
+
+    return click.option(
+        "--json", "as_json", is_flag=True, callback=keep_stdout_clean, help="Print only JSON."
+    )(command)
+
+
+def print_json(result: object) -> None:
+    """Paths and other objects that JSON lacks become text."""
+    click.echo(json.dumps(result, indent=2, default=str))
+
+
+def settings() -> Settings:
+    """The settings, for a command whose stdout is its result: log lines go to stderr from here."""
+    from ucm.config import load_settings
+
+    click.get_current_context().with_resource(to_stderr())
+    return load_settings()
+
+
+def console(*, stderr: bool = False) -> Console:
+    """Prints strings as they are: they hold paths and ids. Style with `rich.text.Text`."""
+    from rich.console import Console
+
+    class PipeAwareConsole(Console):
+        def on_broken_pipe(self) -> None:
+            self.quiet = True
+            raise BrokenPipeError(errno.EPIPE, "Broken pipe")
+
+    on_screen = (sys.stderr if stderr else sys.stdout).isatty()
+    width = None if on_screen else _UNWRAPPED_COLUMNS
+    return PipeAwareConsole(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+
+
+def table(*columns: str) -> Table:
+    """A plain table that never cuts a cell short. A heading that starts with `>` aligns right."""
+    from rich.table import Table
+
+    result = Table(box=None, pad_edge=False, header_style="bold")
+    for column in columns:
+        right = column.startswith(">")
+        result.add_column(
+            column.removeprefix(">"), justify="right" if right else "left", overflow="fold"
+        )
+    return result
+
+
+def count(number: int, noun: str) -> str:
+    """`1 page`, `1,024 pages`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+@contextmanager
+def progress(description: str) -> Iterator[Callable[[float, float | None], None]]:
+    """Yields `update(done, total)`, with None for an unknown total. Shown only on a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda _done, _total: None
+        return
+    from rich.markup import escape
+    from rich.progress import Progress
+
+    with Progress(console=console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(escape(description), total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

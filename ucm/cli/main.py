@@ -1,0 +1,131 @@
+"""The `ucm` command: finds subcommands, and turns errors into a message and an exit status."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import signal
+import sys
+from importlib import metadata
+from typing import Any
+
+import click
+
+from ucm.cli.common import BadUsage, Failure
+
+# The summaries are here so that `ucm --help` imports no subcommand.
+COMMANDS = {
+    "Run": {
+        "demo": "Show a cold request, then hits from RAM and from SSD.",
+        "serve": "Run SGLang's server with ucm switched on.",
+    },
+    "Set up": {
+        "config": "Show the settings in effect and where each came from.",
+        "doctor": "Check this machine and say what to change.",
+        "simulate": "Replay a request trace to size the tiers.",
+    },
+    "Observe": {
+        "status": "Show how full the tiers are, and with which models.",
+        "verify": "Prove on a live server that a hit gives the same output.",
+        "report": "Sum up hit rates and load times from server logs.",
+    },
+    "Maintain": {
+        "check": "Verify the checksum of every cached page.",
+        "clear": "Drop cached pages, safely beside running servers.",
+    },
+}
+_NAMES = [name for section in COMMANDS.values() for name in section]
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_NAMES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in _NAMES:
+            return importlib.import_module(f"ucm.cli.{cmd_name}").command
+        if ctx.resilient_parsing or cmd_name.startswith("-"):
+            return None
+        import difflib
+
+        guesses = difflib.get_close_matches(cmd_name, _NAMES, n=1)
+        advice = f" Did you mean '{guesses[0]}'?" if guesses else ""
+        raise click.UsageError(f"No such command {cmd_name!r}.{advice}", ctx)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, _NAMES))
+        for title, section in COMMANDS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(width), text) for name, text in section.items()])
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            try:
+                return super().invoke(ctx)
+            finally:
+                sys.stdout.flush()
+        except BrokenPipeError:
+            # The reader left, as `head` does. Python flushes once more as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(128 + signal.SIGPIPE)
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+            ctx.exit(128 + signal.SIGINT)
+        except Exception as error:
+            if (message := _as_message(error)) is None:
+                raise
+            raise message from error
+
+
+def _as_message(error: Exception) -> click.ClickException | None:
+    """An operating error as the user should see it. A bug keeps its traceback."""
+    if _is_a(error, "ucm.config.errors", "SettingsError"):
+        return BadUsage(str(error))
+    if _is_a(error, "ucm.store.options", "StoreError"):
+        return Failure(str(error))
+    if isinstance(error, OSError):
+        named = error.filename is not None and error.strerror
+        return Failure(f"{error.filename}: {error.strerror}" if named else str(error))
+    if isinstance(error, ImportError):
+        return Failure(f"{error}. Install what is missing, or install ucm-linker again.")
+    return None
+
+
+def _is_a(error: Exception, module: str, name: str) -> bool:
+    """Imports nothing: a module that was never loaded has raised nothing."""
+    return module in sys.modules and isinstance(error, getattr(sys.modules[module], name))
+
+
+def _print_version(ctx: click.Context, _option: click.Parameter, wanted: bool) -> None:
+    if wanted and not ctx.resilient_parsing:
+        try:
+            click.echo(f"ucm {metadata.version('ucm-linker')}")
+        except metadata.PackageNotFoundError:
+            click.echo("ucm (not installed)")
+        ctx.exit()
+
+
+@click.group(
+    cls=_LazyGroup,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog="'ucm COMMAND --help' says more. "
+    "Exit status: 0 good, 1 the check failed, 2 bad usage or settings.",
+)
+@click.option(
+    "--version",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_print_version,
+    help="Show the version and exit.",
+)
+def cli() -> None:
+    """KV-cache offload for SGLang: restore prefixes from host RAM, SSD or another machine.
+
+    Commands read the same settings as a server: UCM_* variables, and the YAML file that
+    UNIFIEDCACHE_CONFIG_FILE names.
+    """
+
+
+def main() -> None:
+    cli(prog_name="ucm")

@@ -1,0 +1,26 @@
+"""How a setting is refused."""
+
+from __future__ import annotations
+
+import difflib
+import reprlib
+from collections.abc import Iterable
+
+
+class SettingsError(Exception):
+    """A setting is unknown or unusable. The message names it, its source and the way out."""
+
+
+def nearest(word: str, spellings: Iterable[str], cutoff: float = 0.0) -> str | None:
+    """The spelling most like `word`, ignoring case, if it is at least `cutoff` alike."""
+    by_lower = {spelling.lower(): spelling for spelling in spellings}
+    matches = difflib.get_close_matches(word[:100].lower(), by_lower, n=1, cutoff=cutoff)
+    return by_lower[matches[0]] if matches else None
+
+
+def shown(value: object) -> str:
+    """A user's value for a message: quoted, on one line and of bounded length."""
+    printer = reprlib.Repr()
+    printer.maxstring = 200
+    printer.maxlevel = 2
+    return printer.repr(value)

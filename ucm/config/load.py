@@ -1,0 +1,77 @@
+"""Lays the sources over each other, and fills in what depends on the machine."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ucm.config import machine, sources, tiers
+from ucm.config.errors import SettingsError
+from ucm.config.layer import Given, Layer
+from ucm.config.settings import NAMES, Choices, Settings
+from ucm.logger import configure, init_logger
+
+logger = init_logger(__name__)
+
+MAX_PROBLEMS_SHOWN = 10
+
+
+def load_settings(extra_config: Mapping[str, Any] | None = None) -> Settings:
+    """Reads the settings, applies the log settings to this process and logs any warning once."""
+    settings = read_settings(extra_config)
+    configure(settings.log_level, settings.log_path, settings.log_max_files, settings.log_max_size)
+    for warning in settings.warnings:
+        logger.warning_once(warning)
+    return settings
+
+
+def read_settings(
+    extra_config: Mapping[str, Any] | None = None, environ: Mapping[str, str] | None = None
+) -> Settings:
+    """Reads the settings and changes nothing. Raises SettingsError."""
+    environ = os.environ if environ is None else environ
+    layers = [sources.from_extra_config(extra_config or {}), sources.from_environment(environ)]
+    if (file := _overlaid(layers).get("config_file")) and file.value:
+        layers.append(sources.from_file(file.value, f"{file.spelling}, {file.source}"))
+    # A bad value is refused even under a good one, which would hide it only until that is removed.
+    _refuse([problem for layer in layers for problem in layer.problems])
+    ignored = list(dict.fromkeys(name for layer in layers for name in layer.ignored))
+    return _resolved(_overlaid(layers), ignored, environ)
+
+
+def _overlaid(layers: list[Layer]) -> dict[str, Given]:
+    """The first layer's word for each setting. `auto` and `off` hide the layers below."""
+    return {name: given for layer in reversed(layers) for name, given in layer.given.items()}
+
+
+def _refuse(problems: list[str]) -> None:
+    if len(problems) > MAX_PROBLEMS_SHOWN:
+        more = len(problems) - MAX_PROBLEMS_SHOWN
+        problems = [*problems[:MAX_PROBLEMS_SHOWN], f"And {more:,} more."]
+    if problems:
+        raise SettingsError("\n".join(problems))
+
+
+def _resolved(given: dict[str, Given], ignored: list[str], environ: Mapping[str, str]) -> Settings:
+    chosen = {name: item for name, item in given.items() if item.value is not None}
+    choices = Choices.model_construct(**{name: item.value for name, item in chosen.items()})
+    if (log_path := chosen.get("log_path")) and (cause := machine.why_unwritable(log_path.value)):
+        advice = "Name a writable folder, or none."
+        raise SettingsError(f"{log_path.spelling} ({log_path.source}): {cause}. {advice}")
+
+    host = tiers.host_size(chosen.get("host_size"), choices.host_path)
+    disk = tiers.disk_tier(chosen.get("disk_size"), chosen.get("disk_path"), environ)
+    warnings = [disk.warning] if disk.warning else []
+    if ignored:
+        warnings.append(f"These settings of the original UCM have no effect: {', '.join(ignored)}.")
+    sizes = {"host_size": host, "disk_size": disk.size}
+    return Settings.model_construct(
+        **dict(choices)
+        | {name: size.size_bytes for name, size in sizes.items()}
+        | {"disk_path": disk.paths},
+        sources={name: given[name].source if name in given else "default" for name in NAMES}
+        | {name: size.source for name, size in sizes.items()},
+        defaulted=frozenset(NAMES) - chosen.keys(),
+        warnings=tuple(warnings),
+    )

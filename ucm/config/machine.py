@@ -1,0 +1,122 @@
+"""What this machine allows: memory under its cgroups, and room on file systems."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+PROC_SELF = Path("/proc/self")
+MEMORY_FILE_SYSTEMS = frozenset({"tmpfs", "ramfs"})
+
+# Beyond memory.high the kernel throttles a group that it cannot shrink, as it cannot a tmpfs.
+_LIMIT_FILES = {"cgroup2": ("memory.max", "memory.high"), "cgroup": ("memory.limit_in_bytes",)}
+
+
+def physical_memory_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def memory_limit_bytes() -> int:
+    """The least of the machine's memory and the limits of our cgroup and all its ancestors."""
+    return min([physical_memory_bytes(), *_cgroup_limits()])
+
+
+def _cgroup_limits() -> Iterator[int]:
+    groups = _own_groups()
+    for kind, root, mount_point in _memory_mounts():
+        if kind not in groups:
+            continue
+        # A container sees its own group at the mount point, whatever name the host has for it.
+        group = groups[kind]
+        inside = group.is_relative_to(root) and ".." not in group.parts
+        relative = group.relative_to(root) if inside else PurePosixPath()
+        for level in (relative, *relative.parents):
+            folder = mount_point / level
+            for name in _LIMIT_FILES[kind]:
+                yield from (int(line) for line in _lines(folder / name) if line.isdigit())
+            if kind == "cgroup":  # version 1 also tells of ancestors that are not mounted
+                for line in _lines(folder / "memory.stat"):
+                    if match := re.fullmatch(r"hierarchical_memory_limit (\d+)", line):
+                        yield int(match[1])
+
+
+def _own_groups() -> dict[str, PurePosixPath]:
+    groups = {}
+    for line in _lines(PROC_SELF / "cgroup"):
+        controllers, _, group = line.partition(":")[2].partition(":")
+        if not controllers:
+            groups["cgroup2"] = PurePosixPath(group)
+        elif "memory" in controllers.split(","):
+            groups["cgroup"] = PurePosixPath(group)
+    return groups
+
+
+def _memory_mounts() -> Iterator[tuple[str, PurePosixPath, Path]]:
+    """Kind, mounted group and mount point of each hierarchy that can limit memory."""
+    for line in _lines(PROC_SELF / "mountinfo"):
+        mount, _, source = (half.split() for half in line.partition(" - "))
+        if len(mount) < 5 or len(source) < 2:
+            continue
+        kind, options = source[0], source[-1].split(",")
+        if kind == "cgroup2" or (kind == "cgroup" and "memory" in options):
+            yield kind, PurePosixPath(_unquoted(mount[3])), Path(_unquoted(mount[4]))
+
+
+def _unquoted(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
+
+
+def _lines(path: Path) -> list[str]:
+    try:
+        return path.read_text(errors="surrogateescape").splitlines()
+    except OSError:
+        return []
+
+
+@dataclass(frozen=True)
+class Space:
+    total_bytes: int
+    free_bytes: int
+
+
+def existing_ancestor(path: Path) -> Path:
+    """`path`, or the nearest thing above it that exists: where it would be made."""
+    return next(place for place in (path, *path.parents) if os.path.exists(place))
+
+
+def space_of(folders: Iterable[Path]) -> Space:
+    """Of the file systems that hold or would hold `folders`, each counted once."""
+    by_device = {}
+    for folder in folders:
+        try:
+            place = existing_ancestor(folder)
+            by_device[place.stat().st_dev] = os.statvfs(place)
+        except OSError:
+            continue  # the store says what is wrong with a folder when it opens it
+    return Space(
+        total_bytes=sum(found.f_blocks * found.f_frsize for found in by_device.values()),
+        free_bytes=sum(found.f_bavail * found.f_frsize for found in by_device.values()),
+    )
+
+
+def file_system_of(folder: Path) -> str:
+    from ucm.store.folders import file_system_type
+
+    return file_system_type(existing_ancestor(folder))
+
+
+def is_in_memory(folder: Path) -> bool:
+    return file_system_of(folder) in MEMORY_FILE_SYSTEMS
+
+
+def why_unwritable(folder: Path) -> str | None:
+    """Why no file can be made in `folder`, even after making it. Changes nothing."""
+    place = existing_ancestor(folder)
+    if not place.is_dir():
+        return f"{place} is not a folder"
+    if not os.access(place, os.W_OK | os.X_OK):
+        return f"{place} is not writable by user {os.getuid()}"
+    return None

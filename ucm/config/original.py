@@ -1,0 +1,122 @@
+"""The settings of the original UCM (ModelEngine-Group/unified-cache-management)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ucm.config import values
+from ucm.config.errors import nearest, shown
+from ucm.config.layer import Layer
+from ucm.config.settings import NAMES
+from ucm.units import GIB, parse_size
+
+Locate = Callable[[Mapping[Any, Any], str], str]
+"""Says where a key of a mapping was written."""
+
+IGNORED_VARIABLES = frozenset(
+    f"UCM_{name}"
+    for name in (
+        *("BUILD_CPU_ARCH", "CAPTURE_VLLM_LOG", "CXX11_ABI", "ENABLE_MINDIE", "LOG_TO_FILE"),
+        *("LOG_RATE_LIMIT_ENABLE", "LOG_RATE_LIMIT_MAX_LOGS", "LOG_RATE_LIMIT_WINDOW_MS"),
+        *("ENGINE_TYPE", "VERSION"),
+    )
+)
+_IGNORED_KEYS = frozenset(
+    {
+        "enable_event_sync",
+        "enable_metrics",
+        "enable_record_traces",
+        "hit_ratio",
+        "hybrid_linear_attention_layerwise",
+        "inference_duration_monitor_fake_hit_ratio",
+        "load_only_first_rank",
+        "load_tokens_threshold",
+        "metrics_config",
+        "metrics_config_path",
+        "persist_token_threshold",
+        "ucm_connector_module_path",
+        "ucm_connector_name",
+        "ucm_ec_connector",
+        "ucm_sparse_config",
+        "use_consistency_manager",
+        "use_inference_duration_monitor",
+        "use_layerwise",
+        "use_lite",
+        "use_request_async_load",
+        "wa_dump_block_wise",
+    }
+)
+SECTIONS = ("ucm_connectors", "ucm_connector_config", "kv_connector_extra_config")
+KEYS = _IGNORED_KEYS | set(SECTIONS)
+CONNECTOR_KEYS = {
+    "storage_backends": "disk_path",
+    "cache_buffer_capacity_gb": "host_size",
+    "posix_capacity_gb": "disk_size",
+    "io_direct": "io_direct",
+}
+
+
+def read_key(layer: Layer, mapping: Mapping[Any, Any], key: str, locate: Locate) -> None:
+    """Reads `mapping[key]`, for a key in `KEYS`."""
+    value, source = mapping[key], locate(mapping, key)
+    if key in _IGNORED_KEYS:
+        layer.ignored.append(key)
+        return
+    if key == "ucm_connectors" and isinstance(value, list):
+        layer.ignored += [f"ucm_connectors[{index}]" for index in range(1, len(value))]
+        value = value[0] if value else None
+    if value is None:
+        return
+    if not isinstance(value, Mapping):
+        layer.refuse(value, key, source, "expected indented 'key: value' lines under it")
+    elif key == "ucm_connector_config":
+        for inner in value:
+            _read_tuning(layer, str(inner), value[inner], locate(value, inner))
+    else:
+        _read_section(layer, value, locate)
+
+
+def _read_section(layer: Layer, section: Mapping[Any, Any], locate: Locate) -> None:
+    for key in section:
+        if key in KEYS:
+            read_key(layer, section, key, locate)
+        else:
+            layer.problems.append(f"Unknown key {shown(key)} ({locate(section, key)}): {_for(key)}")
+
+
+def _for(key: object) -> str:
+    if key in CONNECTOR_KEYS:
+        return "it belongs under ucm_connector_config."
+    if key in NAMES:
+        return "it belongs at the top level."
+    return f"the nearest valid spelling is {nearest(str(key), KEYS)}."
+
+
+def _read_tuning(layer: Layer, key: str, value: object, source: str) -> None:
+    """The original's stores have more keys than can be listed, so only near misses are refused."""
+    if key.endswith("_gb") and key in CONNECTOR_KEYS:
+        _read_capacity(layer, key, value, source)
+    elif key in CONNECTOR_KEYS:
+        layer.add(CONNECTOR_KEYS[key], value, key, source)
+    elif key in NAMES:
+        layer.problems.append(f"Unknown key {shown(key)} ({source}): {_for(key)}")
+    elif guess := nearest(key, CONNECTOR_KEYS, cutoff=0.85):
+        advice = f"the nearest valid spelling is {guess}."
+        layer.problems.append(f"Unknown key {shown(key)} ({source}): {advice}")
+    else:
+        layer.ignored.append(key)
+
+
+def _read_capacity(layer: Layer, key: str, value: object, source: str) -> None:
+    if value is None:
+        return
+    try:
+        size_bytes = parse_size(values.text(value), bare_unit_bytes=GIB)
+    except ValueError:
+        layer.refuse(value, key, source, "expected a number of GiB, such as 64 or 0.5")
+        return
+    if size_bytes == 0:  # there it means no cap, which ucm does not have; it does not mean off
+        layer.ignored.append(f"{key}=0")
+    else:
+        layer.add(CONNECTOR_KEYS[key], f"{size_bytes}B", key, source)

@@ -1,0 +1,134 @@
+"""Every setting, with its type, its reader and its default."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, PlainValidator
+
+from ucm.config import machine, values
+from ucm.config.values import Share, milliseconds, one_of, or_auto, or_off, whole
+from ucm.logger.output import DEFAULT_MAX_FILES, DEFAULT_MAX_SIZE_BYTES
+from ucm.units import TIB, format_size
+
+if TYPE_CHECKING:
+    from ucm.store.options import StoreOptions
+
+Read = PlainValidator
+
+
+class Choices(BaseModel):
+    """What a user can say. A field's name is its YAML key; `UCM_` + upper case is its variable."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    host_size: Annotated[int | Share | None, Read(or_auto(values.host_size))] = None
+    host_path: Annotated[Path, Read(values.path)] = Path("/dev/shm")
+    disk_size: Annotated[int | Share | None, Read(or_auto(values.disk_size))] = None
+    disk_path: Annotated[tuple[Path, ...] | None, Read(or_auto(values.paths))] = None
+    disk_write_budget: Annotated[int | None, Read(or_off(values.write_budget))] = None
+    io_direct: Annotated[bool, Read(values.switch)] = True
+    io_threads: Annotated[int, Read(whole(1, 256))] = 16
+    remote_url: Annotated[str | None, Read(or_off(values.remote_url))] = None
+    remote_size: Annotated[int, Read(values.positive_size)] = TIB
+
+    namespace: Annotated[str, Read(values.text)] = ""
+    weight_version: Annotated[str | None, Read(or_off(values.text))] = None
+    trust_weight_version: Annotated[bool, Read(values.switch)] = False
+
+    on_error: Annotated[Literal["stop", "bypass"], Read(one_of("stop", "bypass"))] = "stop"
+    stage_timeout_ms: Annotated[int | None, Read(or_auto(milliseconds(0)))] = None
+    stall_timeout_ms: Annotated[int, Read(milliseconds(1))] = 5000
+    probe_interval_ms: Annotated[int, Read(milliseconds(1))] = 2000
+    drain_timeout_ms: Annotated[int, Read(milliseconds(0))] = 10000
+
+    copy_path: Annotated[
+        Literal["auto", "cuda", "native", "torch"], Read(one_of("auto", "cuda", "native", "torch"))
+    ] = "auto"
+    copy_blocks: Annotated[int | None, Read(or_auto(whole(1, 1024)))] = None
+    audit_rate: Annotated[float, Read(values.rate)] = 0.0
+
+    log_level: Annotated[str, Read(values.log_level)] = "info"
+    log_path: Annotated[Path | None, Read(or_off(values.path))] = None
+    log_max_files: Annotated[int, Read(whole(1, 1000))] = DEFAULT_MAX_FILES
+    log_max_size: Annotated[int, Read(values.log_size)] = DEFAULT_MAX_SIZE_BYTES
+
+    config_file: Annotated[Path | None, Read(or_off(values.path))] = None
+
+
+NAMES = tuple(Choices.model_fields)
+
+
+def variable_of(name: str) -> str:
+    return "UNIFIEDCACHE_CONFIG_FILE" if name == "config_file" else f"UCM_{name.upper()}"
+
+
+class Settings(Choices):
+    """The settings in effect on this machine; made by `load_settings`.
+
+    Sizes are bytes for the whole host. `disk_size` is 0 when the SSD tier is off.
+    """
+
+    host_size: int
+    disk_size: int
+    disk_path: tuple[Path, ...]
+
+    sources: dict[str, str]
+    """For each setting, where its value came from, in words."""
+    defaulted: frozenset[str]
+    """The settings that the user did not choose."""
+    warnings: tuple[str, ...]
+
+    def stage_timeout_s(self, tokens: int) -> float:
+        """How long a request may wait for `tokens` tokens from the SSD or the remote tier."""
+        if self.stage_timeout_ms is not None:
+            return self.stage_timeout_ms / 1000
+        return 1.0 + 0.25 * tokens / 1024
+
+    def percent_of_medium(self, tier: Literal["host", "disk"], size_bytes: int) -> float:
+        """`size_bytes` as a size setting's `%` counts it: of the memory that the cgroup allows,
+        or of the SSD folders' file systems. 0 where there is no medium."""
+        if tier == "host":
+            total_bytes = machine.memory_limit_bytes()
+        else:
+            total_bytes = machine.space_of(self.disk_path).total_bytes
+        return 100 * size_bytes / total_bytes if total_bytes else 0.0
+
+    def memory_problem(self) -> str | None:
+        """Why a chosen host size cannot work here, if it cannot."""
+        limit_bytes = machine.memory_limit_bytes()
+        if "host_size" in self.defaulted or self.host_size < limit_bytes:
+            return None
+        if not machine.is_in_memory(self.host_path):
+            return None
+        return (
+            f"host_size is {format_size(self.host_size)} ({self.sources['host_size']}), but this "
+            f"machine or its cgroup allows {format_size(limit_bytes)} of memory in all. "
+            "Lower UCM_HOST_SIZE, or raise the memory limit."
+        )
+
+    def store_options(self, *, to_inspect: bool = False) -> StoreOptions:
+        """Raises StoreError for a host tier beyond the memory limit, where the kernel would
+        answer its reservation by killing the process; but not if it is only `to_inspect`."""
+        from ucm.store.options import StoreError, StoreOptions
+
+        if not to_inspect and (problem := self.memory_problem()):
+            raise StoreError(problem)
+        return StoreOptions(
+            host_path=self.host_path,
+            host_size=self.host_size,
+            disk_paths=self.disk_path if self.disk_size else (),
+            disk_size=self.disk_size,
+            remote_url=self.remote_url,
+            remote_size=self.remote_size,
+            host_size_is_default="host_size" in self.defaulted,
+            disk_size_is_default="disk_size" in self.defaulted,
+            disk_path_is_default="disk_path" in self.defaulted,
+            io_direct=self.io_direct,
+            io_threads=self.io_threads,
+            disk_write_budget=self.disk_write_budget,
+            stall_timeout_s=self.stall_timeout_ms / 1000,
+            probe_interval_s=self.probe_interval_ms / 1000,
+            drain_timeout_s=self.drain_timeout_ms / 1000,
+        )

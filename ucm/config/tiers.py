@@ -1,0 +1,121 @@
+"""The tiers' sizes and folders, where they depend on the machine."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ucm.config import machine
+from ucm.config.errors import SettingsError
+from ucm.config.layer import Given
+from ucm.config.values import Share
+from ucm.store import folders
+from ucm.units import GIB, format_size
+
+MAX_DEFAULT_DISK_BYTES = 100 * GIB
+CONTAINER_LAYERS = frozenset({"overlay", "overlayfs", "aufs", "fuse.fuse-overlayfs"})
+
+_REMEMBERED = "default: remembered by the store"
+
+
+@dataclass(frozen=True)
+class Size:
+    size_bytes: int
+    source: str
+
+
+@dataclass(frozen=True)
+class DiskTier:
+    paths: tuple[Path, ...]
+    size: Size
+    warning: str | None = None
+
+
+def _chosen(size: Given, medium_bytes: int) -> Size:
+    if not isinstance(size.value, Share):
+        return Size(size.value, size.source)
+    percent = f"{float(size.value.fraction) * 100:g}% of {format_size(medium_bytes)}"
+    return Size(size.value.of(medium_bytes), f"{size.source}: {percent}")
+
+
+def host_size(size: Given | None, path: Path) -> Size:
+    memory_bytes = machine.memory_limit_bytes()
+    if size is not None:
+        return _chosen(size, memory_bytes)
+    if remembered := folders.remembered_host_size(path):
+        return Size(remembered, _REMEMBERED)
+    # NCCL needs the other half. A tmpfs mounted without a limit reports no size.
+    room_bytes = machine.space_of([path]).total_bytes
+    if 0 < room_bytes // 2 < memory_bytes // 4:
+        return Size(room_bytes // 2, f"default: half of a {format_size(room_bytes)} file system")
+    return Size(memory_bytes // 4, f"default: a quarter of {format_size(memory_bytes)} of memory")
+
+
+def disk_tier(size: Given | None, paths: Given | None, environ: Mapping[str, str]) -> DiskTier:
+    if size is not None and size.value == 0:
+        return DiskTier(paths.value if paths else (), Size(0, size.source))
+    if paths is None:
+        return _default_disk_tier(size, environ)
+    if not paths.value:
+        return DiskTier((), Size(0, f"{paths.source}: {paths.spelling} is off"))
+    for folder in paths.value:
+        _refuse_network_folder(folder, paths)
+    return DiskTier(paths.value, _disk_size(size, paths.value))
+
+
+def _refuse_network_folder(folder: Path, paths: Given) -> None:
+    kind = machine.file_system_of(folder)
+    if kind in folders.NETWORK_FILE_SYSTEMS:
+        raise SettingsError(
+            f"{paths.spelling} ({paths.source}) names {folder}, which is on a network file system "
+            f"({kind}); the SSD tier needs a local disk. To share that folder between hosts, make "
+            f"it the remote tier instead: UCM_REMOTE_URL={folder.as_uri()}"
+        )
+
+
+def _disk_size(size: Given | None, paths: tuple[Path, ...]) -> Size:
+    space = machine.space_of(paths)
+    if size is not None:
+        return _chosen(size, space.total_bytes)
+    if remembered := folders.remembered_disk_size(paths):
+        return Size(remembered, _REMEMBERED)
+    if space.free_bytes // 4 >= MAX_DEFAULT_DISK_BYTES:
+        return Size(MAX_DEFAULT_DISK_BYTES, "default")
+    source = f"default: a quarter of {format_size(space.free_bytes)} free"
+    return Size(space.free_bytes // 4, source)
+
+
+def _default_disk_tier(size: Given | None, environ: Mapping[str, str]) -> DiskTier:
+    folder = _default_disk_folder(environ)
+    if folder is None:
+        cause = "this user has no home folder"
+    elif unfit := _why_unfit(folder):
+        cause = f"its default folder {folder} {unfit}"
+    else:
+        return DiskTier((folder,), _disk_size(size, (folder,)))
+    return DiskTier(
+        (),
+        Size(0, "default: no usable folder"),
+        f"The SSD tier is off: {cause}. Set UCM_DISK_PATH to a folder on a local disk, "
+        "or UCM_DISK_SIZE=0 to do without.",
+    )
+
+
+def _default_disk_folder(environ: Mapping[str, str]) -> Path | None:
+    cache = environ.get("XDG_CACHE_HOME", "")
+    if not os.path.isabs(cache):
+        cache = os.path.join(environ.get("HOME") or os.path.expanduser("~"), ".cache")
+    return Path(cache, "ucm") if os.path.isabs(cache) else None
+
+
+def _why_unfit(folder: Path) -> str | None:
+    kind = machine.file_system_of(folder)
+    if kind in CONTAINER_LAYERS:
+        return f"is in the container's own layer ({kind})"
+    if kind in folders.NETWORK_FILE_SYSTEMS:
+        return f"is on a network mount ({kind})"
+    if cause := machine.why_unwritable(folder):
+        return f"is unwritable ({cause})"
+    return None

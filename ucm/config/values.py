@@ -1,0 +1,231 @@
+"""Readers of single values. Each takes text or a JSON value, and raises ValueError with advice."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import urlsplit
+
+from ucm.config.errors import nearest
+from ucm.logger import LEVELS
+from ucm.units import KIB, MIB, parse_size
+
+T = TypeVar("T")
+
+_OFF = ("off", "none", "false")
+_SWITCH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "off", "0"), False
+)
+_WHOLE = re.compile(r"[+-]?([0-9][0-9_]{0,24}(\.0)?|[1-9][0-9]{0,2}(,[0-9]{3}){1,6})")
+_DECIMAL = re.compile(r"\+?([0-9]{1,24}\.?[0-9]{0,24}|\.[0-9]{1,24})([eE][+-]?[0-9]{1,2})?")
+_CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
+_MAX_TEXT_CHARS = 4096
+_MAX_MILLISECONDS = 24 * 3600 * 1000
+_REMOTE_FORMS = "expected mooncake://HOST:PORT or file:///shared/folder"
+
+
+@dataclass(frozen=True)
+class Share:
+    """A size given as a fraction of its medium."""
+
+    fraction: Fraction
+
+    def of(self, total_bytes: int) -> int:
+        return int(total_bytes * self.fraction)
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str | int | float | os.PathLike):
+        raise ValueError("expected a single value, not a list or a mapping")
+    result = str(value).strip()
+    if len(result) > _MAX_TEXT_CHARS:
+        raise ValueError(f"expected at most {_MAX_TEXT_CHARS:,} characters")
+    if re.search("[\x00-\x1f\x7f\ud800-\udfff]", result):
+        raise ValueError(
+            "it holds a line break, a control character or bytes that are not UTF-8; remove them"
+        )
+    if result and result[0] in _CURLY_QUOTES:
+        raise ValueError('it is in curly quotes; use straight ones (") or none')
+    return result
+
+
+def switch(value: object) -> bool:
+    word = text(value).lower()
+    if word not in _SWITCH:
+        raise ValueError("expected true or false")
+    return _SWITCH[word]
+
+
+def one_of(*words: str) -> Callable[[object], str]:
+    def read(value: object) -> str:
+        word = text(value).lower()
+        if word in words:
+            return word
+        guess = nearest(word, words, cutoff=0.5)
+        advice = f"; did you mean {guess}?" if guess else ""
+        raise ValueError(f"expected {', '.join(words[:-1])} or {words[-1]}{advice}")
+
+    return read
+
+
+def log_level(value: object) -> str:
+    word = one_of(*LEVELS)("off" if value is False else value)
+    return {"warn": "warning", "err": "error"}.get(word, word)
+
+
+def whole(low: int, high: int, unit: str = "") -> Callable[[object], int]:
+    def read(value: object) -> int:
+        digits = text(value)
+        if _WHOLE.fullmatch(digits):
+            number = int(re.sub(r"[_,]|\.0$", "", digits))
+            if low <= number <= high:
+                return number
+        raise ValueError(f"expected a whole number{unit} from {low:,} to {high:,}")
+
+    return read
+
+
+def milliseconds(low: int) -> Callable[[object], int]:
+    read = whole(low, _MAX_MILLISECONDS, " of milliseconds")
+    return lambda value: read(text(value).removesuffix("ms"))
+
+
+def or_auto(read: Callable[[object], T]) -> Callable[[object], T | None]:
+    return lambda value: None if str(value).strip().lower() == "auto" else read(value)
+
+
+def or_off(read: Callable[[object], T]) -> Callable[[object], T | None]:
+    return lambda value: None if _is_off(value) else read(value)
+
+
+def _is_off(value: object) -> bool:
+    return isinstance(value, str | bool) and str(value).strip().lower() in _OFF
+
+
+def _fraction(number: str) -> Fraction | None:
+    digits = number.removesuffix("%").strip()
+    if not _DECIMAL.fullmatch(digits):
+        return None
+    return Fraction(digits) / (100 if number.endswith("%") else 1)
+
+
+def rate(value: object) -> float:
+    fraction = Fraction(0) if _is_off(value) else _fraction(text(value))
+    if fraction is None or fraction > 1:
+        raise ValueError("expected a share from 0 to 1, such as 0.01 or 1%")
+    return float(fraction)
+
+
+def size(value: object) -> int:
+    """Bytes; 0 is allowed. A small bare number is refused: its writer meant some unit."""
+    written = text(value)
+    size_bytes = parse_size(written)
+    if 0 < size_bytes < MIB and written[-1].isdigit():
+        raise ValueError(f"a number alone counts bytes; add a unit, as in {written}GiB")
+    return size_bytes
+
+
+def _size_or_share(value: object) -> int | Share:
+    written = text(value)
+    if not written.endswith("%"):
+        return size(written)
+    fraction = _fraction(written)
+    if fraction is None or fraction > 1:
+        raise ValueError("expected a percentage from 0% to 100%, such as 25% or 12.5%")
+    return Share(fraction) if fraction else 0
+
+
+def host_size(value: object) -> int | Share:
+    amount = 0 if _is_off(value) else _size_or_share(value)
+    if amount == 0:
+        raise ValueError(
+            "the host tier cannot be off, since every hit passes through it; "
+            "give a size such as 8GiB, or unset ENABLE_UCM_PATCH"
+        )
+    return amount
+
+
+def disk_size(value: object) -> int | Share:
+    return 0 if _is_off(value) else _size_or_share(value)
+
+
+def positive_size(value: object) -> int:
+    size_bytes = size(value)
+    if size_bytes == 0:
+        raise ValueError("expected a size above zero, such as 500GiB")
+    return size_bytes
+
+
+def write_budget(value: object) -> int:
+    size_bytes = size(value)
+    if size_bytes == 0:
+        raise ValueError(
+            "0 could mean no limit or no writes; say off for the first, "
+            "or set UCM_DISK_SIZE=0 for the second"
+        )
+    return size_bytes
+
+
+def log_size(value: object) -> int:
+    """A number alone counts MiB, as it does in the original UCM."""
+    size_bytes = parse_size(text(value), bare_unit_bytes=MIB)
+    if size_bytes < KIB:
+        raise ValueError("expected at least 1KiB; a number alone counts MiB")
+    return size_bytes
+
+
+def path(value: object) -> Path:
+    if isinstance(value, bool):
+        raise ValueError("expected a path")
+    written = os.path.expanduser(text(value))
+    if not written:
+        raise ValueError("expected a path")
+    if written.startswith("~"):
+        raise ValueError("that home folder is not known; write the full path")
+    if written.startswith("$") or "${" in written:
+        raise ValueError("variables are not expanded here; write the full path")
+    if "://" in written:
+        raise ValueError("expected a local path; a URL belongs in UCM_REMOTE_URL")
+    return Path(os.path.abspath(written))
+
+
+def paths(value: object) -> tuple[Path, ...]:
+    """A list, or paths joined by `:`."""
+    if _is_off(value):
+        return ()
+    items = [text(item) for item in (value if isinstance(value, list | tuple) else [value])]
+    if any("://" in item for item in items):
+        raise ValueError("expected local folders; a URL belongs in UCM_REMOTE_URL")
+    if any(re.search(r"[,;]\s*[/~]", item) for item in items):
+        raise ValueError("join several folders with ':'")
+    if any(re.match(r"[A-Za-z]:\\", item) for item in items):
+        raise ValueError("that is a Windows path; write it as this machine sees it")
+    folders = tuple(path(part) for item in items for part in item.split(":") if part.strip())
+    if not folders:
+        raise ValueError("it names no folder; set UCM_DISK_SIZE=0 to turn the SSD tier off")
+    if len({os.path.realpath(folder) for folder in folders}) < len(folders):
+        raise ValueError("it names one folder twice; name each once")
+    return folders
+
+
+def remote_url(value: object) -> str:
+    url = text(value)
+    if url.startswith("/"):
+        raise ValueError(f"{_REMOTE_FORMS}; did you mean file://{url}?")
+    try:
+        parts = urlsplit(url)
+        port = parts.port
+    except ValueError:
+        raise ValueError(_REMOTE_FORMS) from None
+    if parts.scheme == "mooncake" and parts.hostname and port:
+        return url
+    if parts.scheme == "file" and parts.netloc in ("", "localhost") and parts.path[:1] == "/":
+        return url
+    guess = nearest(parts.scheme, ("mooncake", "file"), cutoff=0.6)
+    advice = f"; did you mean {guess}://?" if guess and guess != parts.scheme else ""
+    raise ValueError(_REMOTE_FORMS + advice)

@@ -1,0 +1,16 @@
+"""The one logger of every ucm module. Standard library only.
+
+    logger = init_logger(__name__)
+    logger.warning_once("said once for each distinct text")
+    logger.warning_limit("said at most three times a minute from this line")
+
+The environment's log settings apply from import; `configure` replaces them.
+"""
+
+from ucm.logger.ids import escape, unescape
+from ucm.logger.logger import Logger, init_logger
+from ucm.logger.output import LEVELS, configure, configure_from_environment, to_stderr
+
+__all__ = ["LEVELS", "Logger", "configure", "escape", "init_logger", "to_stderr", "unescape"]
+
+configure_from_environment()
