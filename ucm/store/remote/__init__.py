@@ -1,0 +1,6 @@
+"""The remote tier: pages shared between hosts through Mooncake Store or a shared folder."""
+
+from ucm.store.remote.status import RemoteStatus, probe
+from ucm.store.remote.url import parse_url
+
+__all__ = ["RemoteStatus", "parse_url", "probe"]

@@ -1,0 +1,116 @@
+"""A child process that does all remote I/O, straight into and out of the host tier.
+
+A process rather than threads, because only a process can be stopped: a read from a dead NFS server
+never returns, and Mooncake's client holds the GIL while it connects and takes over signals. Once
+the child is reaped nothing can write into the slots it was given.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import queue
+import select
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+from ucm.logger import init_logger
+from ucm.store.remote.agent_main import AgentSpec
+from ucm.store.remote.backend import RemoteError
+
+logger = init_logger(__name__)
+
+_PROGRAM = "from ucm.store.remote.agent_main import main; main()"
+
+
+class AgentStopped(RemoteError):
+    """The agent died, or was killed because a call stalled."""
+
+
+class Agent:
+    """The process dies with the thread that creates it. Up to `lines` calls run at once."""
+
+    def __init__(self, spec: AgentSpec, lines: int) -> None:
+        self._spec = spec
+        self._stop_reason = ""
+        self._free: queue.SimpleQueue[Connection] = queue.SimpleQueue()
+        pairs = [socket.socketpair() for _ in range(lines)]
+        try:
+            self._process = _spawn([theirs.fileno() for _, theirs in pairs], spec.memory_fd)
+        finally:
+            for _, theirs in pairs:
+                theirs.close()
+        for ours, _ in pairs:
+            self._free.put(Connection(ours.detach()))
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def running(self) -> bool:
+        return self._process.poll() is None
+
+    def start(self, timeout_s: float) -> None:
+        """Waits until the process is ready for calls."""
+        self._exchange(self._spec, timeout_s)
+
+    def call(self, method: str, *arguments: object, timeout_s: float | None = None) -> Any:
+        """Calls a method of `Backend`. After AgentStopped, the process may still be dying."""
+        return self._exchange((method, arguments), timeout_s or self._spec.stall_timeout_s)
+
+    def kill(self, reason: str) -> None:
+        self._stop_reason = self._stop_reason or reason
+        self._process.kill()
+
+    def reap(self, timeout_s: float | None = None) -> bool:
+        try:
+            self._process.wait(timeout_s)
+        except subprocess.TimeoutExpired:
+            return False
+        return True
+
+    def _exchange(self, message: object, timeout_s: float) -> Any:
+        line = self._free.get()
+        try:
+            if self._stop_reason:
+                raise EOFError
+            line.send(message)
+            poller = select.poll()
+            poller.register(line, select.POLLIN)
+            if not poller.poll(timeout_s * 1000):
+                self.kill(f"no answer in {timeout_s:.3g} s")
+                raise EOFError
+            succeeded, result = line.recv()
+        except (EOFError, OSError):
+            self.kill("the process that talks to it died")
+            raise AgentStopped(self._stop_reason) from None
+        finally:
+            self._free.put(line)
+        if not succeeded:
+            raise RemoteError(result)
+        return result
+
+
+def _spawn(line_fds: Sequence[int], memory_fd: int) -> subprocess.Popen[bytes]:
+    environment = {
+        "MC_STORE_CLIENT_METRIC": "0",
+        "MC_TCP_ENABLE_CONNECTION_POOL": "1",
+        **os.environ,
+        "OPENBLAS_NUM_THREADS": "1",
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
+    }
+    output = None if logger.isEnabledFor(logging.DEBUG) else subprocess.DEVNULL
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", _PROGRAM, *map(str, line_fds)],
+        pass_fds=[*line_fds, memory_fd],
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
+        start_new_session=True,  # Ctrl-C is for the parent, which drains uploads through us
+    )

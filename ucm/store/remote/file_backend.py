@@ -1,0 +1,204 @@
+"""Objects as files in a folder that hosts share, with no locks and no shared mappings."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import secrets
+import stat
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import TypeVar
+
+from ucm.store.remote.backend import Read, RemoteError, Usage, Written
+from ucm.store.remote.share import Share
+from ucm.store.remote.sweeper import Sweeper
+from ucm.store.remote.url import FileUrl
+
+_T = TypeVar("_T")
+_FULL = (errno.ENOSPC, errno.EDQUOT)
+_REFUSED = (*_FULL, errno.EROFS, errno.EACCES, errno.EPERM, errno.EFBIG)
+_GONE = (errno.ENOENT, errno.ESTALE)
+_CLAIM_WAIT_S = 0.2
+_RESTAMP_AFTER_S = 60
+
+
+class FileBackend:
+    def __init__(self, url: FileUrl, memory: memoryview, capacity_bytes: int, threads: int) -> None:
+        self._share = Share(url.folder)
+        self._sweeper = Sweeper(self._share, capacity_bytes)
+        self._memory = memory
+        self._threads = threads
+        # Apart, so that a question never queues behind data, nor a read behind a write.
+        self._askers, self._readers, self._writers = (ThreadPoolExecutor(threads) for _ in range(3))
+        self._needs_root = True
+        self._full = False
+
+    def connect(self, anchor: str, create: bool) -> str:
+        self._needs_root = create
+        return self._share.open(anchor, create)
+
+    def register(self, chunks: Sequence[tuple[int, int]]) -> None:
+        pass
+
+    def ping(self) -> None:
+        os.statvfs(self._share.folder)  # unlike stat, never answered from a client's cache
+        if self._needs_root:
+            self._share.require_root()
+
+    def check(self) -> None:
+        self.ping()
+
+    def has(self, groups: Sequence[Sequence[str]]) -> list[bool]:
+        def complete(i: int) -> bool:
+            return all(os.path.lexists(self._share.path(name)) for name in groups[i])
+
+        return self._map(self._askers, complete, len(groups))
+
+    def read(self, names: Sequence[str], offsets: Sequence[int], size: int) -> list[Read]:
+        return self._map(
+            self._readers, lambda i: self._read(names[i], offsets[i], size), len(names)
+        )
+
+    def prepare(self, names: Sequence[str], size: int) -> list[bool]:
+        wanted = self._map(self._writers, lambda i: not self._keep(names[i], size), len(names))
+        incoming = [name for name, want in zip(names, wanted, strict=True) if want]
+        if incoming and self._sweeper.fits(size):
+            if self._full:
+                self._full = False
+                self._sweeper.give_way(incoming, size)
+            self._sweeper.make_room(incoming, size)
+        return wanted
+
+    def write(self, names: Sequence[str], offsets: Sequence[int], size: int) -> Written:
+        if not self._sweeper.fits(size):
+            return Written(0, len(names), f"remote_size is too small for objects of {size} bytes")
+
+        def attempt(i: int) -> bool | OSError:
+            try:
+                return self._publish(names[i], offsets[i], size)
+            except OSError as error:
+                if error.errno not in _REFUSED:
+                    raise
+                self._full |= error.errno in _FULL
+                return error
+
+        results = self._map(self._writers, attempt, len(names))
+        errors = [result for result in results if isinstance(result, OSError)]
+        return Written(results.count(True), len(errors), str(errors[0].strerror) if errors else "")
+
+    def delete(self, names: Sequence[str]) -> None:
+        self._map(self._askers, lambda i: _discard(self._share.path(names[i])), len(names))
+
+    def uncache(self, names: Sequence[str]) -> None:
+        for name in names:
+            with open(self._share.path(name), "rb") as file:
+                os.fsync(file)
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def usage(self) -> Usage:
+        return self._sweeper.usage()
+
+    def _map(self, pool: ThreadPoolExecutor, call: Callable[[int], _T], count: int) -> list[_T]:
+        """Returns or raises only when every call has ended, since calls touch the caller's slots."""
+        if count <= 1:
+            return [call(i) for i in range(count)]
+        step = -(-count // self._threads)
+        spans = [range(count)[start : start + step] for start in range(0, count, step)]
+        futures = [pool.submit(list, map(call, span)) for span in spans]
+        wait(futures)
+        return [result for future in futures for result in future.result()]
+
+    def _read(self, name: str, offset: int, size: int) -> Read:
+        try:
+            fd = os.open(self._share.path(name), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            try:
+                return self._read_file(fd, self._memory[offset : offset + size])
+            finally:
+                os.close(fd)
+        except OSError as error:
+            if error.errno in _GONE:
+                return Read.MISSING
+            self.ping()  # tells one bad file from a bad share
+            return Read.SPOILED
+
+    def _read_file(self, fd: int, target: memoryview) -> Read:
+        info = os.fstat(fd)
+        if not stat.S_ISREG(info.st_mode) or info.st_size != len(target):
+            return Read.SPOILED
+        while target:
+            count = os.readv(fd, [target])
+            if count == 0:
+                return Read.SPOILED
+            target = target[count:]
+        _mark_used(fd, info)
+        return Read.DONE
+
+    def _keep(self, name: str, size: int) -> bool:
+        path = self._share.path(name)
+        try:
+            info = os.lstat(path)
+        except OSError:
+            return False
+        if not stat.S_ISREG(info.st_mode) or info.st_size != size:
+            return False
+        _mark_used(path, info)
+        return True
+
+    def _publish(self, name: str, offset: int, size: int) -> bool:
+        """False if another writer did. No fsync: the checksum catches what a crash tears."""
+        path = self._share.path(name)
+        claim = self._claim(path)
+        if claim is None:
+            return False
+        fd, temporary = claim
+        if self._keep(name, size):
+            os.close(fd)
+            _discard(temporary)
+            return False
+        try:
+            try:
+                source = self._memory[offset : offset + size]
+                while source:
+                    source = source[os.write(fd, source) :]
+            finally:
+                os.close(fd)  # NFS reports a full disk here
+            os.rename(temporary, path)
+        except OSError as error:
+            _discard(temporary)
+            if error.errno not in _GONE:
+                raise
+            return False  # swept away by another host
+        return True
+
+    def _claim(self, path: str) -> tuple[int, str] | None:
+        """The temporary name is the same everywhere, so ranks with equal bytes send them once."""
+        temporary = f"{path}.tmp"
+        try:
+            fd = self._share.create_file(temporary)
+        except FileExistsError:
+            deadline = time.monotonic() + _CLAIM_WAIT_S
+            while os.path.lexists(temporary) and time.monotonic() < deadline:
+                time.sleep(0.005)
+            if not os.path.lexists(temporary):
+                return None
+            # Its writer is slow or dead. Its file is left alone, in case it is only slow.
+            temporary = f"{path}.{secrets.token_hex(8)}.tmp"
+            return self._share.create_file(temporary), temporary
+        except FileNotFoundError:
+            raise RemoteError(f"{self._share.root} has disappeared") from None
+        return fd, temporary
+
+
+def _mark_used(file: int | str, info: os.stat_result) -> None:
+    """Giving no time makes the file server use its own, and needs no ownership."""
+    if abs(time.time() - info.st_mtime) > _RESTAMP_AFTER_S:
+        with contextlib.suppress(OSError):
+            os.utime(file)
+
+
+def _discard(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)

@@ -1,0 +1,118 @@
+"""One size cap, enforced by hosts that never talk to each other.
+
+Names hash evenly, so the cap is split evenly over zones of buckets. A writer sweeps a zone each
+time it has put 1/32 of the zone's share there, and deletes the least recently used files until
+7/8 of the share is left. Writers start their counts at random, so a zone is swept about once per
+1/32 written by all of them together, however many there are. Nothing is stored but the objects,
+so no crash leaves a count wrong.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import random
+import threading
+from collections import Counter
+from collections.abc import Sequence
+
+from ucm.store.remote.backend import Usage
+from ucm.store.remote.share import BUCKETS, Entry, Share, bucket_of
+
+SWEEPS_PER_FILL = 32
+MAX_BUCKET_FILES = 65536
+_KEPT_FRACTION = 7 / 8
+_MIN_ZONE_BYTES = 1 << 30
+_BLOCK_BYTES = 4096
+_ABANDONED_S = 600
+_SAMPLE_FILES = 2048
+
+
+class Sweeper:
+    def __init__(self, share: Share, capacity_bytes: int) -> None:
+        self._share = share
+        self._capacity_bytes = capacity_bytes
+        self._zones = min(
+            BUCKETS, 1 << (max(1, capacity_bytes // _MIN_ZONE_BYTES).bit_length() - 1)
+        )
+        self._kept_bytes = int(capacity_bytes / self._zones * _KEPT_FRACTION)
+        self._period_bytes = capacity_bytes // self._zones // SWEEPS_PER_FILL
+        self._credit_bytes = [random.randint(0, self._period_bytes) for _ in range(self._zones)]
+        self._lock = threading.Lock()
+
+    def fits(self, size: int) -> bool:
+        return self._cost(size) <= self._kept_bytes
+
+    def make_room(self, names: Sequence[str], size: int) -> None:
+        with self._lock:
+            for zone, count in self._count_by_zone(names).items():
+                incoming_bytes = count * self._cost(size)
+                if incoming_bytes > self._credit_bytes[zone]:
+                    self._trim(self._live_entries(zone), self._kept_bytes - incoming_bytes)
+                    self._credit_bytes[zone] = self._period_bytes
+                self._credit_bytes[zone] -= incoming_bytes
+
+    def give_way(self, names: Sequence[str], size: int) -> None:
+        """The file system filled up below the cap: new objects take the place of old ones."""
+        with self._lock:
+            for zone, count in self._count_by_zone(names).items():
+                entries = self._live_entries(zone)
+                used_bytes = sum(self._cost(entry.size) for entry in entries)
+                self._trim(entries, int(used_bytes * _KEPT_FRACTION) - count * self._cost(size))
+
+    def usage(self) -> Usage:
+        """Exact up to a few thousand objects; above that, scaled from a sample of buckets."""
+        sizes: list[int] = []
+        sampled = 0
+        while sampled < BUCKETS and (sampled < 4 or len(sizes) < _SAMPLE_FILES):
+            sizes += [entry.size for entry in self._share.entries([sampled])]
+            sampled += 1
+        return Usage(
+            sum(sizes) * BUCKETS // sampled, self._capacity_bytes, len(sizes) * BUCKETS // sampled
+        )
+
+    def _count_by_zone(self, names: Sequence[str]) -> Counter[int]:
+        return Counter(bucket_of(name) % self._zones for name in names)
+
+    def _cost(self, size: int) -> int:
+        """A floor under the cost of a file is what bounds the directories."""
+        floor = self._capacity_bytes // (BUCKETS * MAX_BUCKET_FILES)
+        return max(-(-size // _BLOCK_BYTES) * _BLOCK_BYTES, floor, _BLOCK_BYTES)
+
+    def _live_entries(self, zone: int) -> list[Entry]:
+        """Clears up on the way after writers that died or whose clocks run ahead."""
+        entries = list(self._share.entries(range(zone, BUCKETS, self._zones)))
+        try:
+            now_s = self._share.now_s()
+        except OSError:
+            return entries
+        live = []
+        for entry in entries:
+            if entry.path.endswith(".tmp") and entry.mtime_s < now_s - _ABANDONED_S:
+                _remove(entry.path)
+            elif entry.mtime_s > now_s + _ABANDONED_S:
+                with contextlib.suppress(OSError):
+                    os.utime(entry.path, follow_symlinks=False)
+                live.append(entry._replace(mtime_s=now_s))
+            else:
+                live.append(entry)
+        return live
+
+    def _trim(self, entries: list[Entry], target_bytes: int) -> None:
+        excess_bytes = sum(self._cost(entry.size) for entry in entries) - target_bytes
+        for entry in sorted(entries):
+            if excess_bytes <= 0:
+                return
+            if _remove(entry.path):
+                excess_bytes -= self._cost(entry.size)
+
+
+def _remove(path: str) -> bool:
+    """Hosts that sweep at once pick the same oldest files, so one already gone counts as freed."""
+    try:
+        os.unlink(path)
+    except FileNotFoundError:
+        pass
+    except OSError:
+        return False
+    return True
