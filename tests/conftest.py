@@ -1,0 +1,41 @@
+"""Options for the whole suite, and its isolation from the user's own settings and cache."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+SETTINGS = ("UCM_", "UC_LOGGER_", "UNIFIEDCACHE_", "ENABLE_UCM_PATCH")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="also run the tests marked long")
+
+
+def pytest_configure(config):
+    for name in list(os.environ):
+        if name.startswith(SETTINGS) and not name.startswith("UCM_TEST_"):
+            del os.environ[name]
+
+    # Downloads and compiled extensions stay where they are; ucm's default folders move.
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    os.environ.setdefault("HF_HOME", str(user_cache / "huggingface"))
+    os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(user_cache / "torch_extensions"))
+    for name, parent in (("XDG_CACHE_HOME", None), ("UCM_HOST_PATH", "/dev/shm")):
+        folder = os.environ[name] = tempfile.mkdtemp(prefix="ucm-test-", dir=parent)
+        config.add_cleanup(lambda folder=folder: shutil.rmtree(folder, ignore_errors=True))
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--long"):
+        long = [item for item in items if item.get_closest_marker("long")]
+        config.hook.pytest_deselected(items=long)
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
+
+
+@pytest.fixture(scope="session")
+def long_run(request):
+    """Whether `--long` was given, for tests that scale their work by it."""
+    return request.config.getoption("--long")

@@ -1,0 +1,44 @@
+"""What the platform class has no method for: threads, listening addresses and operators."""
+
+import os
+import socket
+import sys
+from typing import Any
+
+import torch
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+_BOOTSTRAP = "sglang.srt.distributed.bootstrap"
+
+
+def register() -> None:
+    """The `sglang.srt.plugins` entry point."""
+    HookRegistry.register(f"{_BOOTSTRAP}._bind_threads_if_cpu", _share_cores, HookType.REPLACE)
+    HookRegistry.register(f"{_BOOTSTRAP}._init_cpu_threads_env", _prepare_rank, HookType.REPLACE)
+
+
+def _share_cores(**_: Any) -> None:
+    """Give each rank an equal share of the cores. SGLang would demand a NUMA node for each."""
+    from sglang.srt.runtime_context import get_parallel
+
+    if "OMP_NUM_THREADS" not in os.environ:
+        parallel = get_parallel()
+        ranks = parallel.dp_size * parallel.tp_size * parallel.pp_size // parallel.nnodes
+        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // max(1, ranks)))
+
+
+def _prepare_rank(**_: Any) -> None:
+    """Runs in each scheduler, before it joins its process group and loads the model."""
+    rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
+    rendezvous.TCPStore = _store_on_named_host
+
+
+def _store_on_named_host(*, host_name: str, port: int, is_master: bool, **options: Any) -> Any:
+    """A TCPStore that listens on `host_name` only; left alone, torch listens on every address."""
+    if is_master:
+        family = socket.AF_INET6 if ":" in host_name else socket.AF_INET
+        listener = socket.create_server((host_name, port), family=family)
+        options["master_listen_fd"] = listener.detach()
+    return torch.distributed.TCPStore(
+        host_name=host_name, port=port, is_master=is_master, **options
+    )
