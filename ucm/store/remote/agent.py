@@ -27,10 +27,6 @@ logger = init_logger(__name__)
 _PROGRAM = "from ucm.store.remote.agent_main import main; main()"
 
 
-class AgentStopped(RemoteError):
-    """The agent died, or was killed because a call stalled."""
-
-
 class Agent:
     """The process dies with the thread that creates it. Up to `lines` calls run at once."""
 
@@ -52,15 +48,19 @@ class Agent:
         return self._process.pid
 
     @property
-    def running(self) -> bool:
-        return self._process.poll() is None
+    def usable(self) -> bool:
+        return not self._stop_reason
 
     def start(self, timeout_s: float) -> None:
         """Waits until the process is ready for calls."""
-        self._exchange(self._spec, timeout_s)
+        try:
+            self._exchange(self._spec, timeout_s)
+        except RemoteError as error:
+            self.kill(str(error))
+            raise
 
     def call(self, method: str, *arguments: object, timeout_s: float | None = None) -> Any:
-        """Calls a method of `Backend`. After AgentStopped, the process may still be dying."""
+        """Calls a method of `Backend`. One that stalls kills the process, without reaping it."""
         return self._exchange((method, arguments), timeout_s or self._spec.stall_timeout_s)
 
     def kill(self, reason: str) -> None:
@@ -88,7 +88,7 @@ class Agent:
             succeeded, result = line.recv()
         except (EOFError, OSError):
             self.kill("the process that talks to it died")
-            raise AgentStopped(self._stop_reason) from None
+            raise RemoteError(self._stop_reason) from None
         finally:
             self._free.put(line)
         if not succeeded:
@@ -99,7 +99,6 @@ class Agent:
 def _spawn(line_fds: Sequence[int], memory_fd: int) -> subprocess.Popen[bytes]:
     environment = {
         "MC_STORE_CLIENT_METRIC": "0",
-        "MC_TCP_ENABLE_CONNECTION_POOL": "1",
         **os.environ,
         "OPENBLAS_NUM_THREADS": "1",
         "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),

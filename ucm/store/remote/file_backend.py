@@ -102,7 +102,7 @@ class FileBackend:
         return self._sweeper.usage()
 
     def _map(self, pool: ThreadPoolExecutor, call: Callable[[int], _T], count: int) -> list[_T]:
-        """Returns or raises only when every call has ended, since calls touch the caller's slots."""
+        """Returns or raises only when every call has ended: they touch the caller's slots."""
         if count <= 1:
             return [call(i) for i in range(count)]
         step = -(-count // self._threads)

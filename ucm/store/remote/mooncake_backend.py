@@ -33,17 +33,23 @@ class MooncakeBackend:
                 f"Mooncake's client cannot be loaded ({error}): it needs libibverbs, libnuma and "
                 "libcurl, and without CUDA the package mooncake-transfer-engine-non-cuda"
             ) from None
-        self._client: Any = MooncakeDistributedStore()
+        self._new_client = MooncakeDistributedStore
+        self._client: Any = None
         self._url = url
         self._timeout_s = timeout_s
+        self._memory = memory  # keeps it mapped
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         self._canary = ctypes.create_string_buffer(_CANARY_BYTES)
 
     def connect(self, anchor: str, create: bool) -> str:
         url = self._url
-        # Mooncake would retry a closed port for minutes. This also finds the address to go by.
-        with socket.create_connection((url.host, url.port), self._timeout_s) as connection:
-            local_address = url.local_address or connection.getsockname()[0]
+        try:
+            # Mooncake would retry a closed port for minutes. This also finds the address to go by.
+            with socket.create_connection((url.host, url.port), self._timeout_s) as connection:
+                local_address = url.local_address or connection.getsockname()[0]
+        except OSError as error:
+            raise RemoteError(f"no master answers at {url.master} ({error})") from None
+        self._client = self._new_client()
         code = self._client.setup(
             local_address, url.metadata_server, 0, 0, url.protocol, url.device, url.master
         )
@@ -54,15 +60,12 @@ class MooncakeBackend:
             )
         if url.protocol == "tcp":
             confine_listeners()
+        self._register(ctypes.addressof(self._canary), _CANARY_BYTES)
         return ""
 
     def register(self, chunks: Sequence[tuple[int, int]]) -> None:
-        ranges = [(self._address + offset, size) for offset, size in chunks]
-        for address, size in [*ranges, (ctypes.addressof(self._canary), _CANARY_BYTES)]:
-            if code := self._client.register_buffer(address, size):
-                raise RemoteError(
-                    f"Mooncake cannot register the host tier (error {code}): raise `ulimit -l`"
-                )
+        for offset, size in chunks:
+            self._register(self._address + offset, size)
 
     def ping(self) -> None:
         self._exist(["ping"])
@@ -118,6 +121,10 @@ class MooncakeBackend:
             return Usage()
         finally:
             server.close()
+
+    def _register(self, address: int, size: int) -> None:
+        if code := self._client.register_buffer(address, size):
+            raise RemoteError(f"Mooncake cannot register memory (error {code}): raise `ulimit -l`")
 
     def _exist(self, names: Sequence[str]) -> list[bool]:
         codes = self._client.batch_is_exist(_keys(names))
