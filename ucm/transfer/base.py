@@ -25,7 +25,6 @@ import torch
 from ucm.transfer.layout import ByteArray, Int64Array, PoolLayout
 
 SCRATCH_BYTES = 4096
-OFFSET_ALIGNMENT = 16
 
 
 class TransferError(Exception):
@@ -62,7 +61,7 @@ class Move:
     `indices` is a one-dimensional int32 or int64 tensor on the pool's device, with
     `layout.page_size` slots per page. It must not change until the copy ends, which the copies in
     `Fence.indices` guarantee. `offsets` is [pages, layout.parts]: bytes from the start of the host
-    tier, in multiples of 16, or -1 for a part to leave out.
+    tier, or -1 for a part to leave out.
     """
 
     layout: PoolLayout
@@ -103,6 +102,11 @@ class Load(ABC):
     @abstractmethod
     def finish(self) -> bool:
         """Block until all writes have stopped; True if every byte arrived. Idempotent."""
+
+    def finish_or_raise(self) -> None:
+        self.finish()
+        if self.error is not None:
+            raise self.error
 
 
 class FailedLoad(Load):

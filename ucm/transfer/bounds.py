@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from ucm.transfer.base import OFFSET_ALIGNMENT, HostMemory, Move, TransferError
+from ucm.transfer.base import HostMemory, Move, TransferError
 from ucm.transfer.layout import Int64Array, PoolLayout
 
 
@@ -30,12 +30,11 @@ class Chunks:
         offsets = move.offsets
         chunk = np.searchsorted(self.starts, offsets, side="right") - 1
         good = (offsets <= self.ends[chunk] - move.layout.part_bytes) & (chunk >= 0)
-        good &= offsets & (OFFSET_ALIGNMENT - 1) == 0
         good |= offsets == -1
         if not good.all():
             raise TransferError(
                 f"Pool {move.layout.name}: the part of {move.layout.part_bytes} bytes at offset "
-                f"{offsets[~good][0]} is unaligned or not within one chunk of the host tier",
+                f"{offsets[~good][0]} is not within one chunk of the host tier",
                 "bad_offset",
             )
         return chunk

@@ -39,8 +39,8 @@ class Device:
     def current_stream(self) -> Any:
         return self.api.current_stream(self.device)
 
-    def side_stream(self) -> Any:
-        """A stream for callers that block on it, to whom sharing it with SGLang only costs time."""
+    def stream(self, role: str) -> Any:
+        """A stream of torch's pool. Callers block on it, so sharing it would only cost time."""
         return None if self.api is None else self.api.Stream(self.device, priority=-1)
 
     @contextmanager
@@ -49,7 +49,9 @@ class Device:
         if stream is None:
             yield
             return
-        with self.api.device(self.device), self.api.stream(stream):
+        # A new thread starts on device 0. Going back there would create a context on that GPU.
+        self.api.set_device(self.device)
+        with self.api.stream(stream):
             try:
                 yield
             finally:
@@ -71,11 +73,8 @@ class DeviceCopier(Copier):
         self._chunks = Chunks(host)
         self._num_layers = num_layers
         self._device = device
-        self._audit_stream = self._side_stream()
+        self._audit_stream = device.stream("audit")
         self._closed = False
-
-    def _side_stream(self) -> Any:
-        return self._device.side_stream()
 
     def _check_usable(self, moves: Sequence[Move]) -> None:
         if self._closed:

@@ -8,6 +8,7 @@ them. One stored part is its share of every buffer, in layer order, with no padd
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -18,6 +19,8 @@ import torch
 
 Int64Array = npt.NDArray[np.int64]
 ByteArray = npt.NDArray[np.uint8]
+
+BUFFER_ROW_BYTES = 64  # one row of PoolLayout.table()
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +113,7 @@ class PoolLayout:
         self.device: torch.device = self.buffers[0].view.device
         self.parts = self.buffers[0].parts
         self.pages = min(buffer.pages for buffer in self.buffers)
+        self._layers = [buffer.layer for buffer in self.buffers]
         # Buffer i fills bytes starts[i] to starts[i + 1] of a stored part.
         self.starts = tuple(accumulate((buffer.part_bytes for buffer in self.buffers), initial=0))
         self.part_bytes = self.starts[-1]
@@ -121,8 +125,8 @@ class PoolLayout:
 
     def buffers_in(self, layers: range) -> range:
         """The positions in `buffers` of those that belong to consecutive `layers`."""
-        before = sum(buffer.layer < layers.start for buffer in self.buffers)
-        return range(before, sum(buffer.layer < layers.stop for buffer in self.buffers))
+        first = bisect_left(self._layers, layers.start)
+        return range(first, bisect_left(self._layers, layers.stop))
 
     def table(self) -> Int64Array:
         """One row per buffer, laid out as `struct Buffer` in csrc/transfer/buffer.h."""

@@ -1,14 +1,30 @@
-"""Chooses the copy path."""
+"""Chooses the copy path, and falls back to the next when one does not work."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from ucm.transfer.base import Copier, HostMemory
-from ucm.transfer.device import Device
+import torch
+
+from ucm.logger import init_logger
+from ucm.transfer.base import Copier, HostMemory, TransferError
+from ucm.transfer.cuda.bounce import BounceCopier
+from ucm.transfer.cuda.copier import CudaCopier
+from ucm.transfer.cuda.gpu import Gpu
+from ucm.transfer.cuda.launcher import Blocks
+from ucm.transfer.cuda.tuning import measure_blocks
+from ucm.transfer.device import Device, as_transfer_error
 from ucm.transfer.layout import PoolLayout
+from ucm.transfer.native import NativeCopier
+from ucm.transfer.roundtrip import Probe, warm_read_back
 from ucm.transfer.torch_copier import TorchCopier
+
+logger = init_logger(__name__)
+
+COPY_PATHS = ("auto", "cuda", "native", "torch")
+MAX_BLOCKS = 1024
 
 
 def open_copier(
@@ -20,5 +36,108 @@ def open_copier(
     copy_path: str = "auto",
     copy_blocks: int | None = None,
 ) -> Copier:
-    """Open the fastest path that works, or the one named. Raises TransferError if that cannot."""
-    return TorchCopier(layouts, host, num_layers, Device(layouts[0].device, forward_stream))
+    """Open a copy path that has passed the start-up round trip, or raise TransferError.
+
+    `auto` takes the fastest, and warns when it has to settle for a slower one. Naming a path rules
+    out the fallback to torch. This registers memory and compiles, so call it before serving.
+    """
+    if copy_path not in COPY_PATHS:
+        raise ValueError(f"copy_path must be one of {', '.join(COPY_PATHS)}, not {copy_path!r}")
+    if copy_blocks is not None and not 1 <= copy_blocks <= MAX_BLOCKS:
+        raise TransferError(f"copy_blocks must be from 1 to {MAX_BLOCKS}, not {copy_blocks}")
+    if not layouts:
+        raise ValueError("A copier needs at least one pool")
+    device = Device(layouts[0].device, forward_stream)
+    return Paths(layouts, host, num_layers, device, copy_blocks).open(copy_path)
+
+
+class Paths:
+    """The ways to copy these pools. Each method returns a checked copier or raises TransferError."""
+
+    def __init__(
+        self,
+        layouts: Sequence[PoolLayout],
+        host: HostMemory,
+        num_layers: int,
+        device: Device,
+        copy_blocks: int | None,
+        cupy: Any = None,
+    ) -> None:
+        self._cupy = cupy
+        self._probe = Probe(host, device.device)
+        self._layouts = [*layouts, self._probe.layout]
+        self._host = host
+        self._num_layers = num_layers
+        self._device = device
+        self._copy_blocks = copy_blocks
+
+    def open(self, copy_path: str) -> Copier:
+        fast = {"cuda": self._cuda, "native": self._native}
+        if copy_path in fast:
+            try:
+                return fast[copy_path]()
+            except TransferError as error:
+                message = f"copy_path is {copy_path}, but {error}. Mend that, or set it to auto."
+                raise TransferError(message, error.reason) from error
+        if copy_path == "auto":
+            try:
+                return self._native() if self._device.api is None else self._cuda()
+            except TransferError as error:
+                logger.warning("Copying with plain torch, which is much slower: %s", error)
+        return self._checked(TorchCopier, self._device)
+
+    def _native(self) -> Copier:
+        if self._device.api is not None:
+            raise TransferError(f"it copies CPU pools only, and these are on {self._device.device}")
+        return self._checked(NativeCopier, self._device)
+
+    def _cuda(self) -> Copier:
+        with as_transfer_error():
+            device = self._device
+            cupy = self._cupy or import_cupy(device.device)
+            gpu = Gpu(device.device, device.forward_stream, cupy, device.api)
+            given = self._copy_blocks
+            blocks = Blocks(given, given) if given else measure_blocks(gpu)
+        logger.debug("Thread blocks: %d to load, %d to offload", blocks.load, blocks.offload)
+        problem = "it is not on tmpfs; point UCM_HOST_PATH at a folder in /dev/shm"
+        if self._host.is_tmpfs:
+            try:
+                return self._checked(functools.partial(CudaCopier, blocks=blocks), gpu)
+            except TransferError as error:
+                if error.reason != "not_registered":
+                    raise
+                problem = str(error)
+        logger.warning(
+            "Copying the host tier through a pinned buffer, which is slower: %s", problem
+        )
+        return self._checked(functools.partial(BounceCopier, blocks=blocks), gpu)
+
+    def _checked(self, make: Callable[..., Copier], device: Device) -> Copier:
+        with as_transfer_error():
+            copier = make(self._layouts, self._host, self._num_layers, device)
+            try:
+                self._probe.check(copier)
+                if device.api is not None:
+                    warm_read_back(copier, self._layouts)
+            except BaseException:
+                copier.close()
+                raise
+        return copier
+
+
+def import_cupy(device: torch.device) -> Any:
+    """The module `cupy.cuda`, or a TransferError with the command that installs it."""
+    if device.type != "cuda" or torch.version.hip:
+        raise TransferError(f"the pools are on {device}, not on an NVIDIA GPU")
+    try:
+        import cupy.cuda
+    except ImportError as error:
+        major = (torch.version.cuda or "13").partition(".")[0]
+        extra = "cuda12" if major == "12" else "cuda"
+        cause = "is not installed" if error.name in ("cupy", "cupy.cuda") else "does not import"
+        raise TransferError(
+            f'CuPy {cause}: run `pip install cupy-cuda{major}x`, or `pip install ".[{extra}]"` in '
+            "the ucm checkout",
+            "no_cupy",
+        ) from error
+    return cupy.cuda

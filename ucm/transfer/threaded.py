@@ -21,7 +21,7 @@ from ucm.transfer.layout import ByteArray, Int64Array, PoolLayout
 class Parts:
     """The parts that a move does not skip: the page, part number and host offset of each."""
 
-    layout: PoolLayout
+    move: Move
     pages: Int64Array
     numbers: Int64Array
     offsets: Int64Array
@@ -30,7 +30,7 @@ class Parts:
     def of(cls, move: Move) -> Parts:
         rows, numbers = np.nonzero(move.offsets >= 0)
         pages = page_numbers(move.layout, move.indices)
-        return cls(move.layout, pages[rows], numbers.copy(), move.offsets[rows, numbers])
+        return cls(move, pages[rows], numbers.copy(), move.offsets[rows, numbers])
 
 
 class ThreadedLoad(Load):
@@ -73,14 +73,14 @@ class ThreadedCopier(DeviceCopier):
     ) -> None:
         super().__init__(layouts, host, num_layers, device)
         self._host = host.array()
-        self._load_stream = self._side_stream()
-        self._offload_stream = self._side_stream()
+        self._load_stream = device.stream("load")
+        self._offload_stream = device.stream("offload")
         self._loader = ThreadPoolExecutor(1, "ucm-load")
         self._offloading = threading.Lock()
 
     @abstractmethod
-    def _to_pool(self, parts: Parts, buffers: range) -> None:
-        """Copy these buffers' share of the parts. The load stream is current."""
+    def _to_pool(self, parts: Parts, layers: range) -> None:
+        """Copy these layers' share of the parts. The load stream is current."""
 
     @abstractmethod
     def _to_host(self, parts: Parts) -> None:
@@ -114,10 +114,11 @@ class ThreadedCopier(DeviceCopier):
             load.end(None)
 
     def _load_layer(self, all_parts: Sequence[Parts], layer: int) -> None:
+        layers = range(layer, layer + 1)
         with self._device.running_on(self._load_stream):
             for parts in all_parts:
-                if buffers := parts.layout.buffers_in(range(layer, layer + 1)):
-                    self._to_pool(parts, buffers)
+                if parts.move.layout.buffers_in(layers):
+                    self._to_pool(parts, layers)
 
     def offload(self, moves: Sequence[Move], fence: Fence) -> None:
         with self._offloading, as_transfer_error():

@@ -11,10 +11,10 @@ from ucm.transfer.threaded import Parts, ThreadedCopier
 class TorchCopier(ThreadedCopier):
     name = "torch"
 
-    def _to_pool(self, parts: Parts, buffers: range) -> None:
-        layout = parts.layout
+    def _to_pool(self, parts: Parts, layers: range) -> None:
+        layout = parts.move.layout
         pages, numbers = _on_device(parts)
-        for position in buffers:
+        for position in layout.buffers_in(layers):
             buffer, offsets = layout.buffers[position], parts.offsets + layout.starts[position]
             for batch in batches(len(offsets), buffer.part_bytes):
                 data = torch.from_numpy(self._windows(buffer.part_bytes)[offsets[batch]])
@@ -22,7 +22,7 @@ class TorchCopier(ThreadedCopier):
                 buffer.view[pages[batch], numbers[batch]] = rows
 
     def _to_host(self, parts: Parts) -> None:
-        layout = parts.layout
+        layout = parts.move.layout
         pages, numbers = _on_device(parts)
         for buffer, start in zip(layout.buffers, layout.starts, strict=False):
             offsets = parts.offsets + start
@@ -32,5 +32,5 @@ class TorchCopier(ThreadedCopier):
 
 
 def _on_device(parts: Parts) -> tuple[torch.Tensor, torch.Tensor]:
-    device = parts.layout.device
+    device = parts.move.layout.device
     return torch.from_numpy(parts.pages).to(device), torch.from_numpy(parts.numbers).to(device)

@@ -1,0 +1,58 @@
+// ucm.transfer._copy. Its only caller, ucm/transfer/native.py, checks all bounds.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+
+#include "transfer/engine.h"
+
+namespace nb = nanobind;
+
+namespace ucm::transfer {
+namespace {
+
+template <ptrdiff_t... kShape>
+using Array = nb::ndarray<const int64_t, nb::shape<kShape...>, nb::c_contig, nb::device::cpu>;
+
+// A pool's table of buffers, the pages, and the offsets of their parts.
+using MoveArrays = std::tuple<Array<-1, sizeof(Buffer) / sizeof(i64)>, Array<-1>, Array<-1, -1>>;
+
+template <typename Item, typename Source>
+std::vector<Item> to_vector(const Source& array) {
+  std::vector<Item> items(array.nbytes() / sizeof(Item));
+  if (!items.empty()) std::memcpy(items.data(), array.data(), array.nbytes());
+  return items;
+}
+
+std::shared_ptr<Job> start(Engine& engine, const std::vector<MoveArrays>& arrays, i64 host_address,
+                           i64 layers, bool to_pool) {
+  if (layers < 1) throw nb::value_error("a copy needs at least one layer");
+  std::vector<Move> moves;
+  for (const auto& [buffers, pages, offsets] : arrays) {
+    if (offsets.shape(0) != pages.shape(0)) throw nb::value_error("each page needs its offsets");
+    moves.push_back({to_vector<Buffer>(buffers), to_vector<i64>(pages), to_vector<i64>(offsets)});
+  }
+  auto job = std::make_shared<Job>(std::move(moves), host_address, layers, to_pool);
+  engine.submit(job);
+  return job;
+}
+
+}  // namespace
+}  // namespace ucm::transfer
+
+NB_MODULE(_copy, module) {
+  using namespace ucm::transfer;
+  using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+  nb::class_<Job>(module, "Job")
+      .def("wait_layer", &Job::wait_layer, WithoutGil())
+      .def("done", &Job::done)
+      .def("elapsed_ms", &Job::elapsed_ms);
+  nb::class_<Engine>(module, "Engine")
+      .def(nb::init<int>())
+      .def("start", &start)
+      .def("close", &Engine::close, WithoutGil());
+}

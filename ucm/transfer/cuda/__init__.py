@@ -1,0 +1,1 @@
+"""The CUDA path: kernels from csrc/transfer, compiled and launched through CuPy."""

@@ -1,0 +1,88 @@
+"""The fast path for pools in CPU memory: C++ threads copy layer by layer, without the GIL."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ucm.transfer.base import FailedLoad, Fence, HostMemory, Load, Move, TransferError
+from ucm.transfer.bounds import page_numbers
+from ucm.transfer.device import Device, DeviceCopier, as_transfer_error
+from ucm.transfer.layout import PoolLayout
+
+
+def default_workers() -> int:
+    """A few threads fill a memory bus, and the forward pass needs the other cores."""
+    return max(1, min(4, len(os.sched_getaffinity(0)) // 4))
+
+
+class NativeLoad(Load):
+    def __init__(self, job: Any, last_layer: int) -> None:
+        self._job = job
+        self._last_layer = last_layer
+
+    def wait_layer(self, layer: int) -> None:
+        self._job.wait_layer(layer)
+
+    def done(self) -> bool:
+        return bool(self._job.done())
+
+    def finish(self) -> bool:
+        self._job.wait_layer(self._last_layer)
+        self.elapsed_ms = self._job.elapsed_ms()
+        return True
+
+
+class NativeCopier(DeviceCopier):
+    """A thread that waits for a copy joins in, so `workers + 1` threads may be copying."""
+
+    name = "native"
+
+    def __init__(
+        self,
+        layouts: Sequence[PoolLayout],
+        host: HostMemory,
+        num_layers: int,
+        device: Device,
+        workers: int | None = None,
+    ) -> None:
+        super().__init__(layouts, host, num_layers, device)
+        try:
+            extension = importlib.import_module("ucm.transfer._copy")
+        except ImportError as error:
+            raise TransferError(
+                f"the C++ copy does not import ({error}): install ucm with `pip install .`"
+            ) from error
+        self._tables = {layout: layout.table() for layout in layouts}
+        self._host_address = host.address
+        self._engine = extension.Engine(default_workers() if workers is None else workers)
+
+    def load(self, moves: Sequence[Move], fence: Fence) -> Load:
+        try:
+            return self._start(moves, to_pool=True)
+        except TransferError as error:
+            return FailedLoad(error)
+
+    def offload(self, moves: Sequence[Move], fence: Fence) -> None:
+        self._start(moves, to_pool=False).finish()
+
+    def _start(self, moves: Sequence[Move], to_pool: bool) -> NativeLoad:
+        # Work on a CPU has ended by the time its fence is made, so there is nothing to wait for.
+        with as_transfer_error():
+            self._check_usable(moves)
+            checked = []
+            for move in moves:
+                self._chunks.locate(move)
+                pages = page_numbers(move.layout, move.indices)
+                offsets = np.ascontiguousarray(move.offsets)
+                checked.append((self._tables[move.layout], pages, offsets))
+            job = self._engine.start(checked, self._host_address, self._num_layers, to_pool)
+        return NativeLoad(job, self._num_layers - 1)
+
+    def close(self) -> None:
+        self._closed = True
+        self._engine.close()
