@@ -1,0 +1,182 @@
+"""The private folders that hold a store's files, and the small JSON notes kept in them."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import stat
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self
+
+from ucm.store.options import StoreError
+
+FORMAT_VERSION = 1
+NOTE_NAME = "folder"
+NOTE_BYTES = 4096
+_NOTE_MAGIC = "ucm-store"
+
+NETWORK_FILE_SYSTEMS = frozenset(
+    {
+        *("nfs", "nfs4", "cifs", "smb3", "smbfs", "lustre", "gpfs", "ceph", "beegfs", "afs"),
+        *("glusterfs", "wekafs", "panfs", "pvfs2", "ocfs2", "gfs2", "9p"),
+        *("fuse.glusterfs", "fuse.ceph", "fuse.ceph-fuse", "fuse.sshfs", "fuse.s3fs"),
+        *("fuse.gcsfuse", "fuse.juicefs", "fuse.rclone", "fuse.mountpoint-s3", "fuse.hf3fs"),
+    }
+)
+
+
+def file_system_type(path: Path) -> str:
+    """The type of the mount that holds `path`, or would once it exists; "" if unknown."""
+    target = Path(os.path.realpath(path))
+    found, depth = "", -1
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/mountinfo").read_text(errors="surrogateescape").splitlines():
+            head, _, tail = line.partition(" - ")
+            point = Path(re.sub(r"\\([0-7]{3})", lambda m: chr(int(m[1], 8)), head.split()[4]))
+            if len(point.parts) >= depth and target.is_relative_to(point):
+                found, depth = tail.split()[0], len(point.parts)
+    return found
+
+
+def private_root(base: Path) -> Path:
+    """This user's subfolder of `base`. Each format version has a folder inside it."""
+    return base / f"ucm-{os.geteuid()}"
+
+
+class Folder:
+    """An open folder that only this user can enter.
+
+    Files are reached through `fd`, so renaming a parent in a world-writable volume cannot redirect
+    them after the ownership check.
+    """
+
+    def __init__(self, path: Path, fd: int) -> None:
+        self.path = path
+        self.fd = fd
+
+    @classmethod
+    def root(cls, base: Path, *, create: bool = True) -> Self:
+        """Opens the private subfolder of `base`. Raises FileNotFoundError only without `create`."""
+        if create:
+            base.mkdir(parents=True, exist_ok=True)
+        with cls(base, os.open(base, os.O_PATH | os.O_DIRECTORY)) as parent:
+            return parent.child(private_root(base).name, create=create)
+
+    @classmethod
+    def current(cls, base: Path, *, create: bool = True) -> Self:
+        """Opens this format's folder under `base`, stepping aside from one in a newer format."""
+        with cls.root(base, create=create) as root:
+            for suffix in ("", *(f"-{n}" for n in range(1, 9))):
+                folder = root.child(f"v{FORMAT_VERSION}{suffix}", create=create)
+                if folder.read_note().get("version", FORMAT_VERSION) == FORMAT_VERSION:
+                    return folder
+                folder.close()
+        raise StoreError(f"{root.path} holds only stores in newer formats; choose another folder")
+
+    def child(self, name: str, *, create: bool = True) -> Self:
+        path = self.path / name
+        if create:
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(name, 0o700, dir_fd=self.fd)
+        status = os.stat(name, dir_fd=self.fd, follow_symlinks=False)
+        if not stat.S_ISDIR(status.st_mode):
+            what = "a link" if stat.S_ISLNK(status.st_mode) else "not a folder"
+            raise StoreError(f"{path} is {what}; remove it or choose another cache folder")
+        _require_own(path, status)
+        flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+        folder = type(self)(path, os.open(name, flags, dir_fd=self.fd))
+        status = os.fstat(folder.fd)
+        _require_own(path, status)
+        if status.st_mode & 0o077:  # Kubernetes' fsGroup opens a volume up at every mount
+            os.fchmod(folder.fd, 0o700)
+        return folder
+
+    def open(self, name: str, flags: int) -> int:
+        return os.open(name, flags | os.O_NOFOLLOW, 0o600, dir_fd=self.fd)
+
+    def names(self) -> list[str]:
+        return os.listdir(self.fd)
+
+    def has(self, name: str) -> bool:
+        return os.access(name, os.F_OK, dir_fd=self.fd)
+
+    def remove(self, *names: str) -> None:
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(name, dir_fd=self.fd)
+
+    def rename(self, old: str, new: str) -> None:
+        os.rename(old, new, src_dir_fd=self.fd, dst_dir_fd=self.fd)
+
+    def free_bytes(self) -> int:
+        status = os.fstatvfs(self.fd)
+        return status.f_bavail * status.f_frsize
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """A small JSON object; empty if the file is missing or damaged."""
+        try:
+            with open(self.open(name, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+                value = json.loads(file.read(1 << 16))
+        except (OSError, ValueError, TypeError, RecursionError):
+            return {}
+        return value if isinstance(value, dict) else {}
+
+    def read_note(self) -> dict[str, Any]:
+        """What the store remembers about this folder."""
+        note = self.read_json(NOTE_NAME)
+        valid = note.get("magic") == _NOTE_MAGIC and type(note.get("version")) is int
+        return note if valid and note["version"] >= FORMAT_VERSION else {}
+
+    def write_note(self, **fields: Any) -> None:
+        """Rewrites the note in place: it carries locks, and a full disk must not lose it."""
+        text = json.dumps({"magic": _NOTE_MAGIC, "version": FORMAT_VERSION, **fields})
+        fd = self.open(NOTE_NAME, os.O_WRONLY | os.O_CREAT)
+        try:
+            os.pwrite(fd, text.ljust(NOTE_BYTES).encode(), 0)
+            os.ftruncate(fd, NOTE_BYTES)
+        finally:
+            os.close(fd)
+
+    def close(self) -> None:
+        if self.fd >= 0:
+            fd, self.fd = self.fd, -1
+            os.close(fd)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self.close()
+
+
+def _require_own(path: Path, status: os.stat_result) -> None:
+    if status.st_uid != os.geteuid():
+        raise StoreError(
+            f"{path} belongs to user {status.st_uid}, not to this user ({os.geteuid()}); "
+            "remove it or choose another cache folder"
+        )
+
+
+def note_number(note: dict[str, Any], field: str) -> int | None:
+    value = note.get(field)
+    return value if type(value) is int and 0 <= value < 1 << 62 else None
+
+
+def remembered_host_size(path: Path) -> int | None:
+    """The cap that the host tier under `path` was made with."""
+    return remembered_disk_size([path], "host_size")
+
+
+def remembered_disk_size(paths: Iterable[Path], field: str = "disk_size") -> int | None:
+    """The cap that the SSD tier in `paths` was last opened with."""
+    sizes = []
+    for path in paths:
+        with contextlib.suppress(OSError, StoreError), Folder.current(path, create=False) as folder:
+            sizes.append(note_number(folder.read_note(), field) or 0)
+    return max(sizes, default=0) or None
