@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import difflib
 import importlib
+import io
 import os
 import signal
 import sys
@@ -46,8 +48,6 @@ class _LazyGroup(click.Group):
             return importlib.import_module(f"ucm.cli.{cmd_name}").command
         if ctx.resilient_parsing or cmd_name.startswith("-"):
             return None
-        import difflib
-
         guesses = difflib.get_close_matches(cmd_name, _NAMES, n=1)
         advice = f" Did you mean '{guesses[0]}'?" if guesses else ""
         raise click.UsageError(f"No such command {cmd_name!r}.{advice}", ctx)
@@ -128,4 +128,6 @@ def cli() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot spell
     cli(prog_name="ucm")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 import reprlib
 from collections.abc import Iterable
 
@@ -23,4 +24,12 @@ def shown(value: object) -> str:
     printer = reprlib.Repr()
     printer.maxstring = 200
     printer.maxlevel = 2
-    return printer.repr(value)
+    return printer.repr(without_passwords(value) if isinstance(value, str) else value)
+
+
+def without_passwords(text: str) -> str:
+    """A URL's options and user part may hold one."""
+    if "://" not in text:
+        return text
+    address, mark, _options = text.partition("?")
+    return re.sub(r"(?<=://)[^/]*@", "...@", address, count=1) + (mark and "?...")

@@ -74,4 +74,5 @@ def _resolved(given: dict[str, Given], ignored: list[str], environ: Mapping[str,
         | {name: size.source for name, size in sizes.items()},
         defaulted=frozenset(NAMES) - chosen.keys(),
         warnings=tuple(warnings),
+        disk_problem=disk.warning,
     )

@@ -8,8 +8,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from ucm.store.folders import file_system_type
+
 PROC_SELF = Path("/proc/self")
 MEMORY_FILE_SYSTEMS = frozenset({"tmpfs", "ramfs"})
+CONTAINER_LAYERS = frozenset({"overlay", "overlayfs", "aufs", "fuse.fuse-overlayfs"})
 
 # Beyond memory.high the kernel throttles a group that it cannot shrink, as it cannot a tmpfs.
 _LIMIT_FILES = {"cgroup2": ("memory.max", "memory.high"), "cgroup": ("memory.limit_in_bytes",)}
@@ -103,9 +106,7 @@ def space_of(folders: Iterable[Path]) -> Space:
 
 
 def file_system_of(folder: Path) -> str:
-    from ucm.store.folders import file_system_type
-
-    return file_system_type(existing_ancestor(folder))
+    return file_system_type(folder)
 
 
 def is_in_memory(folder: Path) -> bool:

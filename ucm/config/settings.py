@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, PlainValidator
 
 from ucm.config import machine, values
 from ucm.config.values import Share, milliseconds, one_of, or_auto, or_off, whole
 from ucm.logger.output import DEFAULT_MAX_FILES, DEFAULT_MAX_SIZE_BYTES
+from ucm.store.options import StoreError, StoreOptions
 from ucm.units import TIB, format_size
-
-if TYPE_CHECKING:
-    from ucm.store.options import StoreOptions
 
 Read = PlainValidator
 
@@ -79,6 +77,8 @@ class Settings(Choices):
     defaulted: frozenset[str]
     """The settings that the user did not choose."""
     warnings: tuple[str, ...]
+    disk_problem: str | None
+    """Why the SSD tier is off, if the user did not turn it off. It is among the warnings."""
 
     def stage_timeout_s(self, tokens: int) -> float:
         """How long a request may wait for `tokens` tokens from the SSD or the remote tier."""
@@ -111,8 +111,6 @@ class Settings(Choices):
     def store_options(self, *, to_inspect: bool = False) -> StoreOptions:
         """Raises StoreError for a host tier beyond the memory limit, where the kernel would
         answer its reservation by killing the process; but not if it is only `to_inspect`."""
-        from ucm.store.options import StoreError, StoreOptions
-
         if not to_inspect and (problem := self.memory_problem()):
             raise StoreError(problem)
         return StoreOptions(

@@ -15,7 +15,6 @@ from ucm.store import folders
 from ucm.units import GIB, format_size
 
 MAX_DEFAULT_DISK_BYTES = 100 * GIB
-CONTAINER_LAYERS = frozenset({"overlay", "overlayfs", "aufs", "fuse.fuse-overlayfs"})
 
 _REMEMBERED = "default: remembered by the store"
 
@@ -62,7 +61,15 @@ def disk_tier(size: Given | None, paths: Given | None, environ: Mapping[str, str
         return DiskTier((), Size(0, f"{paths.source}: {paths.spelling} is off"))
     for folder in paths.value:
         _refuse_network_folder(folder, paths)
-    return DiskTier(paths.value, _disk_size(size, paths.value))
+    return _sized_disk_tier(size, paths.value)
+
+
+def _sized_disk_tier(size: Given | None, paths: tuple[Path, ...]) -> DiskTier:
+    found = _disk_size(size, paths)
+    if found.size_bytes:
+        return DiskTier(paths, found)
+    advice = "Free some, or set UCM_DISK_PATH to another folder."
+    return DiskTier(paths, found, f"The SSD tier is off: {paths[0]} has no free space. {advice}")
 
 
 def _refuse_network_folder(folder: Path, paths: Given) -> None:
@@ -94,7 +101,7 @@ def _default_disk_tier(size: Given | None, environ: Mapping[str, str]) -> DiskTi
     elif unfit := _why_unfit(folder):
         cause = f"its default folder {folder} {unfit}"
     else:
-        return DiskTier((folder,), _disk_size(size, (folder,)))
+        return _sized_disk_tier(size, (folder,))
     return DiskTier(
         (),
         Size(0, "default: no usable folder"),
@@ -112,7 +119,7 @@ def _default_disk_folder(environ: Mapping[str, str]) -> Path | None:
 
 def _why_unfit(folder: Path) -> str | None:
     kind = machine.file_system_of(folder)
-    if kind in CONTAINER_LAYERS:
+    if kind in machine.CONTAINER_LAYERS:
         return f"is in the container's own layer ({kind})"
     if kind in folders.NETWORK_FILE_SYSTEMS:
         return f"is on a network mount ({kind})"

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 from typing import TypeVar
-from urllib.parse import urlsplit
 
 from ucm.config.errors import nearest
 from ucm.logger import LEVELS
+from ucm.store.options import StoreError
 from ucm.units import KIB, MIB, parse_size
 
 T = TypeVar("T")
@@ -26,7 +26,6 @@ _DECIMAL = re.compile(r"\+?([0-9]{1,24}\.?[0-9]{0,24}|\.[0-9]{1,24})([eE][+-]?[0
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
 _MAX_TEXT_CHARS = 4096
 _MAX_MILLISECONDS = 24 * 3600 * 1000
-_REMOTE_FORMS = "expected mooncake://HOST:PORT or file:///shared/folder"
 
 
 @dataclass(frozen=True)
@@ -191,6 +190,10 @@ def path(value: object) -> Path:
         raise ValueError("variables are not expanded here; write the full path")
     if "://" in written:
         raise ValueError("expected a local path; a URL belongs in UCM_REMOTE_URL")
+    try:
+        os.fsencode(written)
+    except UnicodeEncodeError:
+        raise ValueError("this locale cannot spell that path; set LANG=C.UTF-8") from None
     return Path(os.path.abspath(written))
 
 
@@ -214,18 +217,17 @@ def paths(value: object) -> tuple[Path, ...]:
 
 
 def remote_url(value: object) -> str:
+    from ucm.store.remote import parse_url  # loaded only where the tier is on
+
     url = text(value)
     if url.startswith("/"):
-        raise ValueError(f"{_REMOTE_FORMS}; did you mean file://{url}?")
+        raise ValueError(f"expected a URL; did you mean file://{url}?")
     try:
-        parts = urlsplit(url)
-        port = parts.port
-    except ValueError:
-        raise ValueError(_REMOTE_FORMS) from None
-    if parts.scheme == "mooncake" and parts.hostname and port:
-        return url
-    if parts.scheme == "file" and parts.netloc in ("", "localhost") and parts.path[:1] == "/":
-        return url
-    guess = nearest(parts.scheme, ("mooncake", "file"), cutoff=0.6)
-    advice = f"; did you mean {guess}://?" if guess and guess != parts.scheme else ""
-    raise ValueError(_REMOTE_FORMS + advice)
+        parse_url(url)
+    except StoreError as error:
+        scheme = url.partition(":")[0].lower()
+        guess = nearest(scheme, ("mooncake", "file"), cutoff=0.6)
+        advice = f"; did you mean {guess}://?" if guess and guess != scheme else ""
+        # The store's message starts with the URL, which the caller shows itself.
+        raise ValueError(re.split(r"""['"]: """, str(error), maxsplit=1)[-1] + advice) from None
+    return url

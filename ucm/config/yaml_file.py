@@ -38,14 +38,20 @@ class YamlMapping(dict[str, Any]):
 class _Refusal(Exception):
     def __init__(self, line: int, cause: str) -> None:
         super().__init__(f"line {line}: {cause}")
+        self.line = line
 
 
 def read_yaml(path: Path, named_by: str) -> YamlMapping:
     data = _read_bytes(path, named_by)
+    text = ""
     try:
-        return _parse(_decode(data))
+        text = _decode(data)
+        return _parse(text)
     except _Refusal as refusal:
-        raise SettingsError(f"{path}, {refusal}.") from None
+        message = f"{path}, {refusal}."
+        if "\xa0" in "".join(text.splitlines()[refusal.line - 1 : refusal.line]):
+            message += " The line holds a no-break space, as text from a web page can; retype it."
+        raise SettingsError(message) from None
 
 
 def _read_bytes(path: Path, named_by: str) -> bytes:

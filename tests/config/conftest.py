@@ -1,0 +1,40 @@
+import pytest
+
+from ucm.config import SettingsError, machine, read_settings
+
+
+@pytest.fixture
+def file_systems(monkeypatch):
+    """Folders that are to look mounted from a given kind of file system; the rest are ext4."""
+    kinds = {}
+
+    def file_system_of(folder):
+        return next((kind for top, kind in kinds.items() if folder.is_relative_to(top)), "ext4")
+
+    monkeypatch.setattr(machine, "file_system_of", file_system_of)
+    return kinds
+
+
+@pytest.fixture
+def read(tmp_path, file_systems):
+    """Settings from the given extra config, YAML (text or bytes) and variables alone."""
+
+    def read(extra=None, yaml=None, **variables):
+        environ = {"HOME": str(tmp_path / "home"), "UCM_HOST_PATH": str(tmp_path / "shm")}
+        if yaml is not None:
+            file = tmp_path / "ucm.yaml"
+            file.write_bytes(yaml.encode() if isinstance(yaml, str) else yaml)
+            environ["UNIFIEDCACHE_CONFIG_FILE"] = str(file)
+        return read_settings(extra, environ | variables)
+
+    return read
+
+
+@pytest.fixture
+def refusal(read):
+    def refusal(*args, **kwargs):
+        with pytest.raises(SettingsError) as caught:
+            read(*args, **kwargs)
+        return str(caught.value)
+
+    return refusal

@@ -1,0 +1,156 @@
+import os
+
+import pytest
+
+from ucm.config import machine
+from ucm.config.machine import Space
+from ucm.store import Store
+from ucm.store.options import PageFormat, StoreError
+from ucm.units import GIB, MIB
+
+
+@pytest.fixture
+def cgroups(tmp_path, monkeypatch):
+    """Lays out /proc/self and a cgroup mount as the kernel shows them, on a 1 TiB machine."""
+
+    def lay_out(version, group, files, mounted="/"):
+        kind, member = {1: ("cgroup x rw,memory", "4:memory"), 2: ("cgroup2 x rw", "0:")}[version]
+        (tmp_path / "cgroup").write_text(f"3:cpu,cpuacct:/other\n{member}:{group}\n")
+        (tmp_path / "mountinfo").write_text(
+            "32 2 254:0 / / rw - ext4 /dev/vda rw\n"
+            f"40 36 0:36 {mounted} {tmp_path}/sys\\040fs rw shared:4 - {kind}\n"
+        )
+        for name, content in files.items():
+            file = tmp_path / "sys fs" / name
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(f"{content}\n")
+
+    monkeypatch.setattr(machine, "PROC_SELF", tmp_path)
+    monkeypatch.setattr(machine, "physical_memory_bytes", lambda: 1024 * GIB)
+    return lay_out
+
+
+@pytest.fixture
+def space(monkeypatch):
+    def set_to(total_bytes, free_bytes):
+        monkeypatch.setattr(machine, "space_of", lambda _folders: Space(total_bytes, free_bytes))
+
+    return set_to
+
+
+V1 = "memory.limit_in_bytes"
+UNLIMITED = 9223372036854771712
+
+
+@pytest.mark.parametrize(
+    ("version", "group", "files", "mounted", "limit_gib"),
+    [
+        (2, "/", {"memory.max": 8 * GIB}, "/", 8),
+        (2, "/", {"memory.max": "max"}, "/", 1024),
+        (2, "/pod/app", {"pod/memory.max": 4 * GIB, "pod/app/memory.max": "max"}, "/", 4),
+        (2, "/pod/app", {"pod/app/memory.max": 8 * GIB, "pod/b/memory.max": GIB}, "/", 8),
+        (2, "/app", {"app/memory.max": 8 * GIB, "app/memory.high": 6 * GIB}, "/", 6),
+        (2, "/../moved", {"memory.max": 8 * GIB}, "/", 8),
+        (1, "/job/step", {f"job/{V1}": 4 * GIB, f"job/step/{V1}": UNLIMITED}, "/", 4),
+        (1, "/docker/id", {V1: 8 * GIB}, "/docker/id", 8),
+        (1, "/a/b", {V1: UNLIMITED, "memory.stat": f"hierarchical_memory_limit {GIB}"}, "/a/b", 1),
+        (1, "/", {V1: UNLIMITED}, "/", 1024),
+    ],
+)
+def test_sizes_respect_the_cgroup(read, cgroups, space, version, group, files, mounted, limit_gib):
+    cgroups(version, group, files, mounted)
+    space(4096 * GIB, 0)
+    assert read().host_size == limit_gib * GIB // 4
+    half = read(UCM_HOST_SIZE="50%")
+    assert half.host_size == limit_gib * GIB // 2
+    assert half.percent_of_medium("host", half.host_size) == 50
+
+
+def test_without_cgroups_the_limit_is_the_machines(cgroups):
+    assert machine.memory_limit_bytes() == 1024 * GIB
+
+
+def test_the_default_leaves_half_of_a_small_shared_memory(read, cgroups, space):
+    space(64 * MIB, 60 * MIB)
+    assert read().host_size == 32 * MIB
+    space(0, 0)
+    assert read().host_size == 256 * GIB
+
+
+def test_a_host_tier_beyond_the_limit_is_shown_but_never_opened(
+    read, cgroups, file_systems, tmp_path
+):
+    cgroups(2, "/", {"memory.max": 8 * GIB})
+    file_systems[tmp_path / "shm"] = "tmpfs"
+    settings = read(UCM_HOST_SIZE="9GiB")
+    assert settings.store_options(to_inspect=True).host_size == 9 * GIB
+    with pytest.raises(StoreError, match=r"9 GiB \(environment\).*8 GiB.*Lower UCM_HOST_SIZE"):
+        settings.store_options()
+    assert read(UCM_HOST_SIZE="7GiB").store_options().host_size == 7 * GIB
+
+
+def test_disk_sizes(read, space):
+    space(1000 * GIB, 800 * GIB)
+    assert read().disk_size == 100 * GIB
+    tenth = read(UCM_DISK_SIZE="15%")
+    assert (tenth.disk_size, tenth.percent_of_medium("disk", tenth.disk_size)) == (150 * GIB, 15)
+    space(1000 * GIB, 40 * GIB)
+    assert read().disk_size == 10 * GIB
+    space(1000 * GIB, 0)
+    assert "no free space" in read().warnings[0]
+
+
+def test_folders_on_one_file_system_count_it_once(read, tmp_path):
+    found = os.statvfs(tmp_path)
+    settings = read(UCM_DISK_PATH=f"{tmp_path}/a:{tmp_path}/b/c", UCM_DISK_SIZE="50%")
+    assert settings.disk_size == found.f_blocks * found.f_frsize // 2
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_default_sizes_do_not_shrink_on_restart(read, space):
+    space(64 * MIB, 256 * MIB)
+    first = read()
+    Store(first.store_options(), [PageFormat("kv", 1000)]).close()
+    space(48 * MIB, 128 * MIB)
+    second = read()
+    assert (first.host_size, first.disk_size) == (32 * MIB, 64 * MIB)
+    assert (second.host_size, second.disk_size) == (32 * MIB, 64 * MIB)
+    assert "remembered" in second.sources["disk_size"]
+    assert read(UCM_DISK_SIZE="48MiB").disk_size == 48 * MIB
+
+
+def test_the_default_folder_is_in_the_users_cache(read, tmp_path):
+    assert read().disk_path == (tmp_path / "home/.cache/ucm",)
+    assert read(XDG_CACHE_HOME="relative").disk_path == (tmp_path / "home/.cache/ucm",)
+    assert read(XDG_CACHE_HOME=str(tmp_path)).disk_path == (tmp_path / "ucm",)
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [("overlay", "container's own layer"), ("nfs4", "network mount"), (None, "unwritable")],
+)
+def test_an_unfit_default_folder_turns_the_tier_off(read, file_systems, tmp_path, kind, cause):
+    if kind:
+        file_systems[tmp_path / "home"] = kind
+    else:
+        (tmp_path / "home").write_text("")
+    settings = read(UCM_DISK_SIZE="1GiB")
+    assert (settings.disk_size, settings.store_options().disk_paths) == (0, ())
+    (warning,) = settings.warnings
+    assert cause in warning
+    assert "UCM_DISK_PATH" in warning
+    assert read(UCM_DISK_SIZE="0").warnings == ()
+
+
+def test_a_chosen_folder_may_be_in_a_container_layer(read, file_systems, tmp_path):
+    file_systems[tmp_path] = "overlay"
+    assert read(UCM_DISK_PATH=str(tmp_path)).store_options().disk_paths == (tmp_path,)
+
+
+def test_a_chosen_network_folder_is_refused(read, refusal, file_systems, tmp_path):
+    file_systems[tmp_path / "shared"] = "lustre"
+    paths = f"{tmp_path}/local:{tmp_path}/shared/kv"
+    message = refusal(UCM_DISK_PATH=paths)
+    assert "UCM_DISK_PATH (environment)" in message
+    assert message.endswith(f"UCM_REMOTE_URL=file://{tmp_path}/shared/kv")
+    assert read(UCM_DISK_PATH=paths, UCM_DISK_SIZE="0").store_options().disk_paths == ()
