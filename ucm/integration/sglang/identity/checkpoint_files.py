@@ -1,0 +1,98 @@
+"""Decides which files of a checkpoint can change the KV, and finds them.
+
+A file too many costs a miss and a file too few a wrong answer, so the rules leave out only what
+is known not to matter.
+"""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from ucm.integration.sglang.identity.fingerprint import Unnamed
+from ucm.integration.sglang.identity.stamps import Stamp
+
+_WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|gguf|npz|npy|ckpt|index\.json)")
+_TRAINER_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state|training_args)(_\d+)?\.\w+")
+_OTHER_CHECKPOINTS = re.compile(r"\..*|checkpoint-\d+|global_step_?\d+|original|onnx|openvino")
+_PICKLED_TWIN = re.compile(r"(pytorch_model|adapter_model).*\.bin(\.index\.json)?")
+_SETTINGS = re.compile(r".*config.*\.json|params\.json|.*\.py")
+_TEXT_SETTINGS = {"tokenizer_config.json", "generation_config.json"}  # Keys are token ids.
+_GGUF_PART = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
+_MAX_DEPTH = 2
+
+
+def weight_files(
+    root: Path, loaded: Iterable[str] = (), *, pickled: bool = False
+) -> dict[str, Path]:
+    """The weights under `root`, by names that do not depend on where it is.
+
+    `loaded` are files that the loader says it reads. `pickled` says that it may prefer
+    PyTorch's format to safetensors.
+    """
+    if root.is_file():
+        return _single_file(root)
+    files = {str(path.relative_to(root)): path for path in _walk(root, _MAX_DEPTH)}
+    if not pickled and any(re.fullmatch(r"(adapter_)?model.*\.safetensors", n) for n in files):
+        files = {name: path for name, path in files.items() if not _PICKLED_TWIN.fullmatch(name)}
+    files.update({os.path.relpath(path, root): Path(path) for path in loaded})
+    if not files:
+        raise Unnamed(f"{root} holds no weight files")
+    return files
+
+
+def settings_files(root: Path) -> dict[str, Path]:
+    """What SGLang may read beside the weights: quantization and processor settings, and code."""
+    if root.is_file():
+        return {}
+    return {
+        path.name: path
+        for path in root.iterdir()
+        if _SETTINGS.fullmatch(path.name) and path.name not in _TEXT_SETTINGS and path.is_file()
+    }
+
+
+def hub_snapshot(
+    repo_id: str, revision: str | None, download_dir: str | None, since_ns: int
+) -> Path:
+    """The local folder that a Hugging Face id has led to since `since_ns`. Never goes online."""
+    from huggingface_hub import constants
+
+    folder_name = "models--" + repo_id.replace("/", "--")
+    for cache in filter(None, (download_dir, constants.HF_HUB_CACHE)):
+        repo = Path(cache, folder_name)
+        ref = repo / "refs" / (revision or "main")
+        commit = ref.read_text().strip() if ref.is_file() else revision
+        if not commit or not (repo / "snapshots" / commit).is_dir():
+            continue
+        several = len(os.listdir(repo / "snapshots")) > 1
+        if several and ref.is_file() and Stamp.of(ref).may_be_newer_than(since_ns):
+            raise Unnamed(f"{repo_id} may have moved to another commit during loading")
+        return repo / "snapshots" / commit
+    raise Unnamed("the checkpoint has no files on this host")
+
+
+def _walk(folder: Path, depth: int) -> Iterable[Path]:
+    for path in folder.iterdir():
+        if path.is_dir():
+            if depth and not _OTHER_CHECKPOINTS.fullmatch(path.name) and os.access(path, os.R_OK):
+                yield from _walk(path, depth - 1)
+        elif _is_weights(path):
+            yield path
+
+
+def _is_weights(path: Path) -> bool:
+    name = path.name
+    return bool(_WEIGHTS.fullmatch(name)) and not _TRAINER_STATE.fullmatch(name) and path.is_file()
+
+
+def _single_file(path: Path) -> dict[str, Path]:
+    files = [path]
+    if path.suffix == ".gguf":
+        if part := _GGUF_PART.fullmatch(path.name):
+            siblings = {file: _GGUF_PART.fullmatch(file.name) for file in path.parent.iterdir()}
+            files = sorted(
+                file for file, match in siblings.items() if match and match[1] == part[1]
+            )
+        files += sorted(path.parent.glob("*mmproj*.gguf"))
+    return {str(number): file for number, file in enumerate(files)}

@@ -1,0 +1,68 @@
+"""What one rank knows about an ingredient that is made of files."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ucm.integration.sglang.identity.fingerprint import Fingerprint, Unnamed
+from ucm.integration.sglang.identity.namespace import digest, is_private, private_value
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The value is a digest of the parts, in order. One `Unnamed` part spoils it."""
+
+    parts: Sequence["Part"]
+    fallback: str | None = None  # What the user vouches for, should the files not do.
+
+    def wait(self, timeout_s: float) -> bool:
+        if any(isinstance(part, Unnamed) for part in self.parts):
+            return True
+        deadline_s = time.monotonic() + timeout_s
+        return all(part.wait(deadline_s - time.monotonic()) for part in self._unfinished())
+
+    def confirm(self) -> None:
+        """Call it once the engine has read the files."""
+        for part in self.parts:
+            if isinstance(part, Fingerprint):
+                part.confirm()
+
+    def result(self) -> str:
+        """Valid once `wait` has returned True. Raises `Unnamed`."""
+        try:
+            return self._digest()
+        except Unnamed:
+            if self.fallback:
+                return self.fallback
+            raise
+
+    def value(self) -> tuple[str, str]:
+        """The result and "", or a private value and the reason for it."""
+        try:
+            return self.result(), ""
+        except Unnamed as error:
+            return private_value(), str(error)
+
+    def _digest(self) -> str:
+        for part in self.parts:
+            if isinstance(part, Unnamed):
+                raise Unnamed(str(part))
+        values = [
+            part.result() if isinstance(part, Fingerprint | Evidence) else str(part)
+            for part in self.parts
+        ]
+        if len(values) == 1:
+            return values[0]
+        if any(map(is_private, values)):
+            raise Unnamed("the update was applied to weights that had no name")
+        return digest(values)
+
+    def _unfinished(self) -> list["Fingerprint | Evidence"]:
+        return [part for part in self.parts if isinstance(part, Fingerprint | Evidence)]
+
+
+Part = str | Fingerprint | Evidence | Unnamed
+
+
+def vouched(version: str) -> str:
+    return f"version:{version}"

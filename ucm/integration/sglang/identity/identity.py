@@ -1,0 +1,99 @@
+"""A linker's view of the namespace."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ucm.config import Settings
+from ucm.integration.sglang.identity import hooks, ingredients
+from ucm.integration.sglang.identity.evidence import Evidence, vouched
+from ucm.integration.sglang.identity.memo_folder import memo_folder
+from ucm.integration.sglang.identity.namespace import Namespace
+from ucm.integration.sglang.identity.sources import Sources
+from ucm.integration.sglang.identity.tracker import Tracker
+
+
+class Identity:
+    """Build one per linker, on the scheduler thread.
+
+    The first in a process is a collective over the replica's ranks, and waits a bounded time for
+    the fingerprints. Later ones pick up its state, with any update that happened in between.
+    """
+
+    def __init__(
+        self, server_args: Any, params: Any, settings: Settings, pool_ingredients: Mapping[str, str]
+    ) -> None:
+        hooks.install_hooks()
+        # Called on the scheduler thread before weights change or device memory is released. It
+        # must wait for the offloads in flight, and drop the hits promised under the old namespace.
+        self.before_weights_change: Callable[[], object] = lambda: None
+        if hooks.process.tracker is None:
+            hooks.process.tracker = _start_tracker(server_args, params, settings, pool_ingredients)
+        self._tracker = hooks.process.tracker
+        self._tracker.drain = self._drain
+
+    @property
+    def namespace(self) -> Namespace | None:
+        """None: no hits and no writes. Equal on all ranks, and one object until it changes."""
+        return self._tracker.namespace
+
+    def close(self) -> None:
+        if self._tracker.drain == self._drain:
+            self._tracker.drain = lambda: None
+
+    def _drain(self) -> None:
+        self.before_weights_change()
+
+
+def _start_tracker(
+    server_args: Any, params: Any, settings: Settings, pool_ingredients: Mapping[str, str]
+) -> Tracker:
+    from ucm.integration.sglang.ranks import Ranks, Replica
+
+    kv_dtype = params.token_to_kv_pool_allocator.get_kvcache().dtype
+    model, fixed, evidence = describe_engine(server_args, settings, params.page_size, kv_dtype)
+    for name, value in pool_ingredients.items():
+        clashes = name in evidence or fixed.get(name, value) != value
+        fixed[f"pool_{name}" if clashes else name] = value
+    logs = Ranks.current().is_designated
+    return Tracker(Replica(params), logs, model, fixed, evidence, settings.trust_weight_version)
+
+
+def describe_engine(
+    server_args: Any, settings: Settings, page_size: int, kv_dtype: object
+) -> tuple[str, dict[str, str], dict[str, Evidence]]:
+    """This rank's model label, the ingredients known now, and those made of files."""
+    from sglang.srt.arg_groups.arg_utils import namespace_of
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.runtime_context import get_context
+
+    args = get_context().resolved_server_args_dict()
+    # Not the runner's copy, into which loading writes paths and padding for the TP size. This
+    # one comes from the parse that SGLang cached when it built that copy.
+    model_config = ModelConfig.from_server_args(server_args)
+    config = model_config.hf_config.to_dict()
+    groups = namespace_of(type(server_args))
+    fixed = {
+        "dtype": ingredients.dtype_name(model_config.dtype),
+        "kv_dtype": ingredients.kv_dtype(args["kv_cache_dtype"], kv_dtype),
+        "page_size": str(page_size),
+        **({"tag": settings.namespace} if settings.namespace else {}),
+        **ingredients.from_config(config, args["context_length"]),
+        **ingredients.from_arguments(args, [name for name in groups if groups[name] == "model"]),
+        **ingredients.from_environment(),
+        **ingredients.from_determinism(args),
+    }
+    evidence = _startup_evidence(args, model_config.model_path, settings)
+    return ingredients.model_label(config), fixed, evidence
+
+
+def _startup_evidence(
+    args: Mapping[str, Any], base_path: str, settings: Settings
+) -> dict[str, Evidence]:
+    process = hooks.process
+    process.memo_folder = memo_folder(settings)
+    sources, process.sources = process.sources or Sources(process.memo_folder), None
+    evidence = sources.at_startup(args, base_path, settings.weight_version)
+    if settings.weight_version and settings.trust_weight_version:
+        # Named as the replicas are that reached this version by an update.
+        evidence["weights"] = Evidence([vouched(settings.weight_version)])
+    return evidence

@@ -1,0 +1,205 @@
+"""The settings that decide the bytes of a page, under names that can explain a miss.
+
+Settings that only change rounding (parallel sizes, GPU, batch shapes, GEMM kernels) stay out, so
+that such engines share pages, except where SGLang promises bit-exact results.
+"""
+
+import enum
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ucm.integration.sglang.identity.namespace import digest
+from ucm.integration.sglang.identity.sources import format_name
+
+_READABLE_CHARS = 96
+
+_ARGUMENTS = {
+    "quantization": (
+        "quantization", "modelopt_quant", "quantize_and_serve", "rl_quant_profile",
+        "enable_w4a4_mxfp4_megamoe", "flashinfer_mxfp4_moe_precision",
+        "enable_quant_communications", "deepep_dispatcher_output_dtype",
+        "flashinfer_a2a_dispatch_type",
+    ),
+    "attention": (
+        "attention_backend", "prefill_attention_backend", "decode_attention_backend",
+        "prefill_kv_cache_dequant_dtype", "dsv4_attn_backend", "enable_deepseek_v4_fp4_indexer",
+        "enable_fp4_indexer", "enable_dsa_fp4_indexer", "enable_flashindexer", "enable_hisparse",
+        "hisparse_config", "enable_mis", "enable_encoder_swa_bounded_replay",
+        "enable_decoder_swa_bounded_replay", "dllm_algorithm", "dllm_algorithm_config",
+    ),
+    "state": (
+        "mamba_ssm_dtype", "enable_mamba_cache_stochastic_rounding",
+        "enable_int8_mamba_checkpoint", "enable_linear_replayssm",
+    ),
+    "speculation": (
+        "speculative_algorithm", "speculative_draft_model_quantization",
+        "speculative_draft_kv_cache_dtype", "speculative_draft_attention_backend",
+        "speculative_draft_window_size", "speculative_draft_sink_size", "enable_multi_layer_eagle",
+    ),
+    "multimodal": (
+        "enable_multimodal", "disable_multimodal", "mm_process_config", "image_processor_backend",
+        "disable_fast_image_processor", "enable_precise_embedding_interpolation",
+        "enable_token_space_processor",
+    ),
+}  # fmt: skip
+_CPU_EXPERTS = ("kt_method", "kt_num_gpu_experts", "kt_max_deferred_experts_per_token")
+_ROUNDING = (
+    "device", "tp_size", "attn_dp_size", "attn_cp_size", "dcp_size", "ep_size", "moe_dp_size",
+    "moe_runner_backend", "moe_a2a_backend", "fp8_gemm_runner_backend", "fp4_gemm_runner_backend",
+    "bf16_gemm_backend", "lora_backend", "enable_tf32_matmul", "enable_torch_compile",
+    "triton_attention_split_tile_size", "rl_on_policy_target",
+)  # fmt: skip
+# Every other argument of SGLang's "model" group counts, also those that a later version adds.
+_COUNTED_ELSEWHERE_OR_HARMLESS = re.compile(
+    r"model_path|revision|load_format|dtype|kv_cache_dtype|json_model_override_args|context_length"
+    r"|trust_remote_code|download_dir|model_checksum|model_loader_extra_config|model_config_parser"
+    r"|disable_normalize_embedding|startup_weight_load_mode|custom_weight_loader"
+    r"|delete_ckpt_after_loading|checkpoint_engine_wait_weights_before_ready|modelexpress_config"
+    r"|engine_info_bootstrap_port|inkling2_tool_call_author_name_mode|quantization_param_path"
+    r"|(weight_loader|remote_instance|weight_cache|decrypted)_.*|modelopt_.*_path"
+)
+# These formats pick other files from a folder than the default does, or convert what they read.
+_SELECTIVE_FORMATS = ("pt", "mistral", "bitsandbytes", "flash_rl", "sharded_state")
+_CONFIG_NOISE = {"_name_or_path", "name_or_path", "_commit_hash", "transformers_version"}
+_NUMERIC_VARIABLE = re.compile(
+    r"(SGLANG|FLASHINFER|VIDEO)_.*(QUANT|FP[48]|INT[48]|W[48]A|BF16|FP32|DTYPE|ROPE|LAYOUT|KVCACHE"
+    r"|KV_FORMAT|SKIP_SOFTMAX|SPARSE|DENSE_ATTN|TOPK_FREQ|PIXELS|RESIZE|IMAGE_PRE|_EXPERTS"
+    r"|BOUNDARY_KV|EXTERNAL_M)"
+)
+_DIAGNOSTIC_VARIABLE = re.compile(r"_(DEBUG|LOG|TEST|TRACE)_|_(DIR|MB)$")
+
+
+def model_label(config: Mapping[str, Any]) -> str:
+    """The same for every checkpoint of one shape, wherever it lies and whatever it is called."""
+    text = config.get("text_config") or config
+    name = (config.get("architectures") or [config.get("model_type") or "model"])[0]
+    layers, width = text.get("num_hidden_layers"), text.get("hidden_size")
+    return f"{name}-{layers}x{width}" if layers and width else str(name)
+
+
+def from_config(config: Mapping[str, Any], context_length: int | None) -> dict[str, str]:
+    """`config` is the model's Hugging Face configuration with SGLang's overrides applied."""
+    rope: dict[str, Any] = {}
+    rest = _split_rope(config, "", rope)
+    if context_length and re.search(r'"(dynamic|longrope|su)"', json.dumps(_plain(rope))):
+        rope["context_length"] = context_length  # These kinds scale with the length served.
+    return {"config": digest(_plain(rest)), "rope": _spell(rope) or "none"}
+
+
+def from_arguments(args: Mapping[str, Any], model_group: list[str]) -> dict[str, str]:
+    """`args` are the resolved server arguments. Ingredients with nothing set are left out."""
+    listed = {name for names in _ARGUMENTS.values() for name in names}
+    unlisted = tuple(
+        name
+        for name in model_group
+        if name not in listed and not _COUNTED_ELSEWHERE_OR_HARMLESS.fullmatch(name)
+    )
+    groups = {**_ARGUMENTS, "model_options": (*unlisted, "language_model_only")}
+    if args.get("kt_weight_path"):
+        groups["cpu_experts"] = _CPU_EXPERTS
+    found = {group: _spell(_chosen(args, names)) for group, names in groups.items()}
+    if format_name(args["load_format"]) in _SELECTIVE_FORMATS:
+        found["load_format"] = format_name(args["load_format"])
+    if args.get("forward_hooks"):
+        found["forward_hooks"] = digest(_plain(args["forward_hooks"]))
+    return {name: value for name, value in found.items() if value}
+
+
+def from_environment() -> dict[str, str]:
+    """Names the variables, but only a digest of their values."""
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if _NUMERIC_VARIABLE.match(name) and not _DIAGNOSTIC_VARIABLE.search(name)
+    }
+    if not variables:
+        return {}
+    return {"environment": f"{','.join(sorted(variables))[:_READABLE_CHARS]}#{digest(variables)}"}
+
+
+def from_determinism(args: Mapping[str, Any]) -> dict[str, str]:
+    if not (args.get("enable_deterministic_inference") or args.get("rl_on_policy_target")):
+        return {}
+    import sglang
+    import torch
+
+    return {
+        "deterministic": _spell(_chosen(args, _ROUNDING)),
+        "versions": f"sglang={sglang.__version__},torch={torch.__version__}",
+        "gpu": torch.cuda.get_device_name() if args["device"] == "cuda" else str(args["device"]),
+    }
+
+
+def kv_dtype(requested: str, stored: object) -> str:
+    """Some formats, such as FP4 or MXFP8, share their element type with another."""
+    name = dtype_name(stored)
+    plain = ("auto", "bf16", "bfloat16", name, name.replace("float8", "fp8").removesuffix("fn"))
+    return name if requested in plain else f"{name}({requested})"
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _chosen(args: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    """Leaves out what is off, so that versions with and without an argument agree."""
+    values = {name: _plain(args.get(name)) for name in names}
+    return {
+        name: value
+        for name, value in values.items()
+        if value is not False and value not in (None, "", "auto", "default", {}, [])
+    }
+
+
+def _split_rope(config: Mapping[Any, Any], prefix: str, rope: dict[str, Any]) -> dict[str, Any]:
+    """Moves what concerns RoPE into `rope`, and returns the rest."""
+    rest = {}
+    for key, value in ((str(key), value) for key, value in config.items()):
+        # The dtype in effect is an ingredient of its own.
+        if key in _CONFIG_NOISE or (not prefix and key in ("dtype", "torch_dtype")):
+            continue
+        if prefix + key == "rope_parameters" and value:
+            rope.update(value)
+        elif re.search(r"(^|_)(rope|rotary)(_|$)", key):
+            rope[f"config.{prefix}{key}"] = value
+        elif isinstance(value, Mapping):
+            rest[key] = _split_rope(value, f"{prefix}{key}.", rope)
+        else:
+            rest[key] = value
+    return rest
+
+
+def _spell(values: Mapping[str, Any]) -> str:
+    """`name=value,...`, ending in a digest where that is too long or too deep to read."""
+    plain = dict(sorted(_plain(values).items()))
+    simple = {
+        name: value
+        for name, value in plain.items()
+        if re.fullmatch(r"[\w.+-]+", str(value)) and value is not None
+    }
+    text = ",".join(f"{name}={value}" for name, value in simple.items())
+    if len(simple) == len(plain) and len(text) <= _READABLE_CHARS:
+        return text
+    return f"{text[:_READABLE_CHARS]}#{digest(plain)}"
+
+
+def _plain(value: Any) -> Any:
+    """A JSON value that is the same in every process: no addresses, no hash order."""
+    if isinstance(value, enum.Enum):
+        return _plain(value.value)
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, set | frozenset):
+        return sorted(map(_plain, value), key=json.dumps)
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    if hasattr(value, "__qualname__"):
+        return f"{value.__module__}.{value.__qualname__}"
+    return _plain(vars(value)) if getattr(value, "__dict__", None) else str(value)

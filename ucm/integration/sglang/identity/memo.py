@@ -1,0 +1,94 @@
+"""Remembers the digests of file pieces, and shares out the work of computing them.
+
+The memo is a folder with one small file per stamp. Record `n` of a file is for piece `n`:
+
+    | xxh3-128 of the piece (16) | xxh3-64 of the memo file's name, n and that digest (8) |
+
+A record that is torn, foreign or absent fails its check, and the piece is hashed again. Whoever
+hashes a piece holds a lock on its record, which the kernel drops if the holder dies. Nothing here
+raises: without a memo, each process just hashes everything.
+"""
+
+import contextlib
+import fcntl
+import os
+import struct
+from pathlib import Path
+
+import xxhash
+
+from ucm.integration.sglang.identity.stamps import Stamp
+
+FOLDER_NAME = "fingerprints-v1"  # The version covers the piece size and the hash, too.
+PIECE_BYTES = 256 << 20
+MAX_FILES = 2048
+_DIGEST_BYTES = 16
+_RECORD_BYTES = 24
+
+
+class Entry:
+    """The memo of one file. A context manager; leaving it drops every claim."""
+
+    def __init__(self, folder: Path | None, stamp: Stamp) -> None:
+        self._name = xxhash.xxh3_128_hexdigest(" ".join(map(str, stamp)).encode())
+        self._fd: int | None = None
+        if folder is not None and stamp.is_dated:
+            with contextlib.suppress(OSError):
+                flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+                self._fd = os.open(folder / self._name, flags, 0o600)
+                os.utime(self._fd)  # `prune` keeps what was used last.
+
+    def __enter__(self) -> "Entry":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._fd is not None:
+            # A forked child may share the description, and would keep the locks alive.
+            self._lock(fcntl.F_UNLCK, 0, 0)
+            os.close(self._fd)
+
+    def recall(self, piece: int) -> bytes | None:
+        if self._fd is None:
+            return None
+        try:
+            record = os.pread(self._fd, _RECORD_BYTES, piece * _RECORD_BYTES)
+        except OSError:
+            return None
+        digest = record[:_DIGEST_BYTES]
+        return digest if record == self._record(piece, digest) else None
+
+    def claim(self, piece: int) -> bool:
+        """False while someone else is hashing the piece."""
+        return self._lock(fcntl.F_WRLCK, piece * _RECORD_BYTES, _RECORD_BYTES)
+
+    def remember(self, piece: int, digest: bytes) -> None:
+        """Stores the digest and gives up the claim."""
+        if self._fd is not None:
+            with contextlib.suppress(OSError):
+                os.pwrite(self._fd, self._record(piece, digest), piece * _RECORD_BYTES)
+        self._lock(fcntl.F_UNLCK, piece * _RECORD_BYTES, _RECORD_BYTES)
+
+    def _record(self, piece: int, digest: bytes) -> bytes:
+        return digest + xxhash.xxh3_64_digest(f"{self._name} {piece} ".encode() + digest)
+
+    def _lock(self, kind: int, start: int, length: int) -> bool:
+        if self._fd is None:
+            return True
+        try:
+            request = struct.pack("hhqqi4x", kind, os.SEEK_SET, start, length, 0)
+            fcntl.fcntl(self._fd, fcntl.F_OFD_SETLK, request)
+        except (BlockingIOError, PermissionError):
+            return False
+        except OSError:
+            pass  # A file system without locks: the work is repeated, no more.
+        return True
+
+
+def prune(folder: Path) -> None:
+    """Forgets the files used longest ago. Harmless beside others who read or prune."""
+    with contextlib.suppress(OSError):
+        entries = list(os.scandir(folder))
+        if len(entries) > MAX_FILES:
+            entries.sort(key=lambda entry: entry.stat().st_mtime_ns)
+            for entry in entries[:-MAX_FILES]:
+                Path(entry.path).unlink(missing_ok=True)

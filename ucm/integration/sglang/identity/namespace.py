@@ -1,0 +1,56 @@
+"""A namespace and the spelling of its ingredients.
+
+Ids are stored in the cache and compared between hosts. They depend on nothing but the
+ingredients, and any change to how they are derived must raise `SCHEME`.
+"""
+
+import hashlib
+import json
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+SCHEME = 1
+_PRIVATE = "private-"
+
+
+@dataclass(frozen=True)
+class Namespace:
+    id: str
+    model: str  # For people, and to find other namespaces of one model. Not part of the id.
+    ingredients: dict[str, str]
+
+    @classmethod
+    def of(cls, model: str, ingredients: Mapping[str, str]) -> "Namespace":
+        return cls(digest([SCHEME, dict(ingredients)]), model, dict(sorted(ingredients.items())))
+
+
+def digest(value: object) -> str:
+    """128 bits that stand for a JSON value, whatever the order of its keys."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def private_value() -> str:
+    """Stands for something we cannot name: no other engine will ever use the same value."""
+    return _PRIVATE + secrets.token_hex(16)
+
+
+def is_private(value: str) -> bool:
+    return value.startswith(_PRIVATE)
+
+
+def merge_ranks(views: Sequence[Mapping[str, str]]) -> dict[str, str]:
+    """The ingredients of a replica, from those of its ranks.
+
+    Each rank's KV depends on every other rank's weights, so a doubt on one is a doubt on all.
+    Ranks that agree give the value that a single rank would, which keeps the TP size out.
+    """
+    merged = {}
+    for name in sorted({name for view in views for name in view}):
+        values = [view.get(name, "") for view in views]
+        doubts = [value for value in values if is_private(value)]
+        if doubts or len(set(values)) == 1:
+            merged[name] = (doubts or values)[0]
+        else:
+            merged[name] = "by-rank-" + digest(values)
+    return merged

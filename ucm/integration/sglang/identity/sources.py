@@ -1,0 +1,157 @@
+"""Turns the checkpoints that SGLang loads into fingerprints."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ucm.integration.sglang.identity import checkpoint_files, stamps
+from ucm.integration.sglang.identity.evidence import Evidence, Part, vouched
+from ucm.integration.sglang.identity.fingerprint import Fingerprint, Unnamed
+
+# Loaders that read the checkpoint's own files. The others invent weights, receive them, or
+# read a converted copy that they do not check against the checkpoint.
+_FILE_FORMATS = {
+    "auto", "bitsandbytes", "fastsafetensors", "flash_rl", "gguf", "instanttensor", "layered",
+    "mistral", "pt", "runai_streamer", "safetensors", "sharded_state",
+}  # fmt: skip
+_EXTRA_WEIGHTS = ("modelopt_checkpoint_restore_path", "kt_weight_path", "uno_lora_path")
+_EXTRA_SETTINGS = (
+    "quantization_param_path",
+    "decrypted_config_file",
+    "decrypted_draft_config_file",
+)
+
+
+def format_name(load_format: object) -> str:
+    return str(getattr(load_format, "value", load_format) or "auto").lower()
+
+
+class Sources:
+    """The checkpoints of one start-up or of one update from disk."""
+
+    def __init__(self, memo_folder: Path | None) -> None:
+        self._memo_folder = memo_folder
+        # By the path or hub id that SGLang was given, then by the folder that it led to.
+        self._loads: dict[str, dict[Path, Part]] = {}
+
+    def record(self, given: str, root: Path, files: Iterable[str], load_format: object) -> None:
+        """A loader has found, and if need be downloaded, a checkpoint and is about to read it."""
+        loads = self._loads.setdefault(given, {})
+        if root not in loads:
+            loads[root] = self._weights(root, files, format_name(load_format), since_ns=None)
+
+    def loaded(self) -> list[Part]:
+        return [part for loads in self._loads.values() for part in loads.values()]
+
+    def at_startup(
+        self, args: Mapping[str, Any], base_path: str, version: str | None
+    ) -> dict[str, Evidence]:
+        """The ingredients that are made of files. Call it once everything is loaded.
+
+        `base_path` is where SGLang took the weights from, which for some checkpoints is not
+        the model path.
+        """
+        fallback = vouched(version) if version else None
+        adapters = sorted(map(_name_and_path, args.get("lora_paths") or ()))
+        draft = args.get("speculative_draft_model_path")
+        others = {draft, *(path for _, path in adapters)}
+        extras = [args[name] for name in _EXTRA_WEIGHTS if args.get(name)]
+        # A model can name further checkpoints of its own, which only its loader knows of.
+        secondary = [given for given in self._loads if given not in others]
+        weights = [
+            part
+            for given in dict.fromkeys([base_path, args["model_path"], *extras, *secondary])
+            for part in self._checkpoint(given, args["revision"], args["load_format"], args)
+        ]
+        evidence = {"weights": Evidence(weights, fallback)}
+        settings = self._settings(args["model_path"], args["revision"], args, with_config=False)
+        settings += [self._file(args[name]) for name in _EXTRA_SETTINGS if args.get(name)]
+        if settings:
+            evidence["model_files"] = Evidence(settings)
+        if draft:
+            revision = args.get("speculative_draft_model_revision")
+            load_format = args.get("speculative_draft_load_format") or args["load_format"]
+            parts = self._checkpoint(draft, revision, load_format, args)
+            evidence["draft"] = Evidence(parts + self._settings(draft, revision, args), fallback)
+        if adapters:
+            evidence["adapters"] = Evidence(
+                [part for name, path in adapters for part in self._adapter(name, path, args)]
+            )
+        for item in evidence.values():
+            item.confirm()
+        return evidence
+
+    def _adapter(self, name: str, path: str, args: Mapping[str, Any]) -> list[Part]:
+        # An adapter without a name is called by its path, which its page keys hold anyway.
+        label = "adapter:" + ("" if name == path else name)
+        parts = self._checkpoint(path, None, args["load_format"], args)
+        return [label, *parts, *self._settings(path, None, args)]
+
+    def _checkpoint(
+        self, given: str, revision: str | None, load_format: object, args: Mapping[str, Any]
+    ) -> list[Part]:
+        name = format_name(load_format)
+        if name not in _FILE_FORMATS:
+            return [Unnamed(f"--load-format {name} does not read the checkpoint's files")]
+        if args.get("weight_cache_mode", "off") != "off":
+            return [Unnamed("the weights come from SGLang's weight cache")]
+        if given in self._loads:
+            return list(self._loads[given].values())
+        # No loader told us, so the files have been read already and must predate this process.
+        try:
+            root, since_ns = self._find(given, revision, args)
+        except (OSError, Unnamed) as error:
+            return [Unnamed(str(error))]
+        return [self._weights(root, (), name, since_ns)]
+
+    def _find(
+        self, given: str, revision: str | None, args: Mapping[str, Any]
+    ) -> tuple[Path, int | None]:
+        """Where a checkpoint is, and since when its files must have stood still."""
+        started_ns = stamps.process_start_ns()
+        if os.path.exists(given):
+            return Path(given), started_ns
+        # A hub never changes the files of a commit: young ones were just downloaded.
+        for root in self._loads.get(given, ()):
+            return root, None
+        download_dir = args.get("download_dir")
+        return checkpoint_files.hub_snapshot(given, revision, download_dir, started_ns), None
+
+    def _weights(
+        self, root: Path, loaded: Iterable[str], load_format: str, since_ns: int | None
+    ) -> Part:
+        if load_format not in _FILE_FORMATS:
+            return Unnamed(f"the load format {load_format} does not read the checkpoint's files")
+        try:
+            pickled = load_format in ("pt", "bitsandbytes")
+            files = checkpoint_files.weight_files(root, loaded, pickled=pickled)
+        except OSError as error:
+            # Not the message: it holds the path, and the address of a bucket can hold a secret.
+            return Unnamed(f"the checkpoint cannot be listed: {error.strerror}")
+        except Unnamed as error:
+            return error
+        return Fingerprint(files, self._memo_folder, since_ns=since_ns, folders=[root])
+
+    def _settings(
+        self, given: str, revision: str | None, args: Mapping[str, Any], with_config: bool = True
+    ) -> list[Part]:
+        try:
+            root, since_ns = self._find(given, revision, args)
+            files = checkpoint_files.settings_files(root)
+        except (OSError, Unnamed):
+            return []  # Then the weights have no name either, unless the user vouches for both.
+        if not with_config:
+            files.pop("config.json", None)  # It counts as parsed, with its overrides.
+        if not args.get("trust_remote_code"):
+            files = {name: path for name, path in files.items() if path.suffix != ".py"}
+        return [Fingerprint(files, self._memo_folder, since_ns=since_ns)] if files else []
+
+    def _file(self, path: str) -> Part:
+        return Fingerprint({"": Path(path)}, self._memo_folder, since_ns=stamps.process_start_ns())
+
+
+def _name_and_path(adapter: Any) -> tuple[str, str]:
+    if isinstance(adapter, Mapping):
+        return adapter["lora_name"], adapter["lora_path"]
+    return adapter.lora_name, adapter.lora_path
