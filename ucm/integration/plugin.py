@@ -1,0 +1,70 @@
+"""The entry point that SGLang calls in each of its processes, with ucm switched on or not.
+
+Until ucm is selected this module imports only the standard library and changes nothing.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+
+SWITCH = "ENABLE_UCM_PATCH"
+LINKER_MODULE = "ucm.integration.sglang.ucm_direct_linker"
+LINKER_CLASS = "UcmDirectLinker"
+
+_ON = ("1", "true", "yes", "on")
+_OFF = ("", "0", "false", "no", "off")
+
+
+class Refusal(SystemExit):
+    """Start-up cannot go on. A SystemExit, because SGLang only logs a plugin's other exceptions."""
+
+    def __init__(self, reason: object) -> None:
+        super().__init__(f"ucm cannot start: {reason}")
+
+
+def is_switched_on() -> bool:
+    value = os.environ.get(SWITCH, "")
+    word = value.strip().lower()
+    if word not in _ON + _OFF:
+        raise Refusal(f"{SWITCH}={value!r} is neither on nor off. Set it to 1 or 0.")
+    return word in _ON
+
+
+def is_selected() -> bool:
+    """Whether the switch or SGLang's flags name ucm. Spawned processes inherit both."""
+    return is_switched_on() or any(LINKER_MODULE in argument for argument in sys.argv[1:])
+
+
+def original_ucm() -> str | None:
+    """The name of the original UCM's distribution, if it is installed."""
+    for folder in sys.path:
+        for record in Path(folder).glob("uc_manager*-info"):
+            return record.name.split("-")[0].split(".")[0].replace("_", "-")
+    return None
+
+
+def refuse_original_ucm() -> None:
+    name = original_ucm()
+    if name is not None:
+        raise Refusal(
+            f"the original UCM ({name}) is installed in this environment, and both projects "
+            f"install a package called ucm. Run `pip uninstall {name}`, then install ucm-linker "
+            "again with `--force-reinstall --no-deps`."
+        )
+
+
+def register() -> None:
+    if not is_selected():
+        return
+    refuse_original_ucm()
+    try:
+        from ucm.integration.sglang import activation
+
+        activation.activate()
+    except Exception as error:
+        raise Refusal(
+            f"its SGLang plugin failed to load ({type(error).__name__}: {error}). "
+            f"Run `ucm doctor`, or unset {SWITCH} to serve without ucm."
+        ) from error

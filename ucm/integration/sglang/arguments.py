@@ -1,0 +1,144 @@
+"""Patches of SGLang's argument handling: select the linker, choose a page size, refuse early.
+
+They run in the launching process, so that a refusal is one message and comes before the model
+loads.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from ucm.config import SettingsError, load_settings
+from ucm.integration.plugin import LINKER_CLASS, LINKER_MODULE, SWITCH, Refusal, is_switched_on
+from ucm.integration.sglang import compat
+from ucm.integration.sglang.hooks import wrap
+from ucm.integration.sglang.refusals import names_ucm, option_problem
+
+DEFAULT_PAGE_SIZE = 64
+_PAGED_TREE_BACKENDS = ("flashinfer", "fa3", "triton")
+
+
+def install() -> None:
+    from sglang.srt.server_args import ServerArgs
+
+    wrap(ServerArgs, "resolve_once", _resolve_once)
+    wrap(ServerArgs, "check_server_args", _check_server_args)
+
+
+def _resolve_once(original: Callable[[Any], None], args: Any) -> None:
+    if getattr(args, "_resolution_finished", False) or getattr(args, "_input_frozen", False):
+        return original(args)
+    if is_switched_on():
+        for field, value in _linker_fields(args).items():
+            setattr(args, field, value)
+    if not names_ucm(args):
+        return original(args)
+    from sglang.srt.arg_groups import pipeline
+
+    _refuse(option_problem(args))
+    _check_settings(args)
+    wrap(pipeline, "_page_size_default", _page_size_default)
+    original(args)
+    _check_resolved(args)
+
+
+def _check_server_args(original: Callable[[Any], None], args: Any) -> None:
+    """Select the linker in a script that calls `launch_server`, which resolves before plugins."""
+    if is_switched_on() and not names_ucm(_resolved(args)):
+        from sglang.srt.arg_groups.overrides import declare_resolution
+
+        declare_resolution(args, "ucm", **_linker_fields(args))
+        _check_settings(_resolved(args))
+        _check_resolved(args)
+    original(args)
+
+
+def _linker_fields(args: Any) -> dict[str, Any]:
+    """The three fields that select ucm, keeping any load options and settings the user gave."""
+    config = args.unified_cache_external_linker_config or {}
+    if not isinstance(config, dict):
+        raise Refusal("--unified-cache-external-linker-config must be a JSON object.")
+    backend = args.unified_cache_external_linker_backend
+    other = config.get("linker_module_path", LINKER_MODULE)
+    if args.enable_unified_cache_external_linker and backend != "dynamic":
+        other = backend
+    if other != LINKER_MODULE:
+        raise Refusal(
+            f"{SWITCH} selects ucm, but the flags select another linker ({other}), and SGLang "
+            f"takes only one. Drop the --*-external-linker flags, or unset {SWITCH}."
+        )
+    return {
+        "enable_unified_cache_external_linker": True,
+        "unified_cache_external_linker_backend": "dynamic",
+        "unified_cache_external_linker_config": {
+            **config,
+            "linker": LINKER_CLASS,
+            "linker_module_path": LINKER_MODULE,
+        },
+    }
+
+
+def _check_settings(options: Any) -> None:
+    config = options.unified_cache_external_linker_config
+    if config.get("load_mode") == "prefetch" and not compat.can_hold_requests():
+        raise Refusal("load_mode=prefetch needs SGLang 1.0. Drop it, or upgrade SGLang.")
+    extra = config.get("linker_extra_config", {})
+    if not isinstance(extra, dict):
+        raise Refusal("linker_extra_config must be a JSON object.")
+    try:
+        load_settings(extra)
+    except SettingsError as error:
+        raise Refusal(error) from None
+
+
+def _check_resolved(args: Any) -> None:
+    _refuse(option_problem(_resolved(args), given=args))
+    _refuse(compat.report(check_features=True).problem)
+
+
+def _resolved(args: Any) -> Any:
+    from sglang.srt.arg_groups.overrides import resolved_view
+
+    return resolved_view(args)
+
+
+def _refuse(problem: str | None) -> None:
+    if problem is not None:
+        raise Refusal(problem)
+
+
+def _page_size_default(original: Callable[[Any], dict[str, Any]], view: Any) -> dict[str, Any]:
+    chosen = original(view)
+    if chosen == {"page_size": 1} and names_ucm(view):
+        return {"page_size": default_page_size(view)}
+    return chosen
+
+
+def default_page_size(view: Any) -> int:
+    """The largest page size up to 64 that SGLang's other choices allow."""
+    option = functools.partial(_option, view)
+    if option("uses_mamba_radix_cache") and option("mamba_radix_cache_strategy") == "no_buffer":
+        return 1
+    if option("speculative_algorithm") and not _drafts_allow_pages(view):
+        return 1
+    multiples = [option("chunked_prefill_size")]
+    if option("uses_mamba_radix_cache"):
+        multiples.append(option("mamba_track_interval"))
+    size = DEFAULT_PAGE_SIZE
+    while any(multiple and multiple > 0 and multiple % size for multiple in multiples):
+        size //= 2
+    return size
+
+
+def _drafts_allow_pages(view: Any) -> bool:
+    """A tree of drafts can be paged on a few backends only. An unset width is chosen later."""
+    if _option(view, "speculative_eagle_topk") == 1:
+        return True
+    is_ngram = str(view.speculative_algorithm).upper() == "NGRAM"
+    return view.attention_backend in (("flashinfer",) if is_ngram else _PAGED_TREE_BACKENDS)
+
+
+def _option(view: Any, name: str) -> Any:
+    return getattr(view, name, None)

@@ -1,0 +1,136 @@
+"""Every patch of SGLang's scheduler side; `arguments.py` has those of its launcher.
+
+Each one hands over to the linker if that is ucm's, and otherwise only calls the original. So they
+can stay in place across detach and re-attach, and beside another linker.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from ucm.integration.plugin import Refusal
+from ucm.integration.sglang import compat
+from ucm.integration.sglang.hooks import wrap
+from ucm.integration.sglang.refusals import WITHOUT_UCM, names_ucm
+
+if TYPE_CHECKING:
+    from ucm.integration.sglang.ucm_direct_linker import UcmDirectLinker
+
+Original = Callable[..., Any]
+
+
+def install() -> None:
+    """Idempotent. Refuses an SGLang that lacks anything patched here."""
+    problem = compat.report(check_features=True).problem
+    if problem is not None:
+        raise Refusal(problem)
+    from sglang.srt.managers.schedule_batch import Req
+    from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.mem_cache import registry
+    from sglang.srt.mem_cache.unified_cache.unified_cache_linker import (
+        UnifiedCacheLinkerWrapper as Wrapper,
+    )
+    from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache as Tree
+
+    from ucm.integration.sglang import identity
+
+    wrap(registry, "default_radix_cache_factory", _make_tree)
+    wrap(Scheduler, "flush_cache", _flush_cache)
+    wrap(Req, "init_next_round_input", _next_round)
+    wrap(Tree, "check_hicache_events", _step)
+    wrap(Wrapper, "match", _match)
+    wrap(Wrapper, "release_request", _release_request)
+    wrap(Wrapper, "_offload_node", _offload_node)
+    if compat.can_hold_requests():
+        wrap(Wrapper, "prefetch", _enqueue)
+        wrap(Wrapper, "_start_prefetch_load", _start_prefetch_load)
+        wrap(Tree, "check_prefetch_progress", _may_admit)
+    try:
+        identity.install_hooks()
+    except identity.IdentityError as error:
+        raise Refusal(error) from None
+
+
+def _ours(wrapper: Any) -> UcmDirectLinker | None:
+    linker = getattr(wrapper, "cache_linker", None)
+    return linker if getattr(linker, "is_ucm", False) else None
+
+
+def _make_tree(original: Original, ctx: Any) -> Any:
+    """SGLang builds no linker, and says nothing, where it picks another kind of cache."""
+    from sglang.srt.runtime_context import get_memory
+
+    tree = original(ctx)
+    if names_ucm(get_memory()) and (tree.disable or getattr(tree, "linker", None) is None):
+        raise Refusal(
+            f"SGLang keeps no prefix cache that ucm can extend for this model (it chose "
+            f"{type(tree).__name__}{', disabled' if tree.disable else ''}). Change the flags "
+            f"that its log names, or {WITHOUT_UCM}."
+        )
+    return tree
+
+
+def _flush_cache(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+    """The offloads of a request just answered must not get a flush refused as "not idle"."""
+    wrapper = getattr(scheduler.tree_cache, "linker", None)
+    if (linker := _ours(wrapper)) is not None and wrapper.pending_offloads:
+        linker.drain_offloads()
+        scheduler.tree_cache.check_hicache_events()
+    return original(scheduler, *args, **kwargs)
+
+
+def _next_round(
+    original: Original, req: Any, tree_cache: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    match = functools.partial(original, req, tree_cache, *args, **kwargs)
+    wrapper = getattr(tree_cache, "linker", None)
+    if (linker := _ours(wrapper)) is None:
+        return match()
+    return linker.admission.next_round(wrapper, req, match)
+
+
+def _step(original: Original, tree: Any) -> Any:
+    if (linker := _ours(tree.linker)) is not None:
+        linker.step()
+    return original(tree)
+
+
+def _match(original: Original, wrapper: Any, key: Any, req: Any, result: Any) -> Any:
+    if (linker := _ours(wrapper)) is None:
+        return original(wrapper, key, req, result)
+    return linker.admission.match(wrapper, key, req, result, original)
+
+
+def _release_request(original: Original, wrapper: Any, request: Any) -> Any:
+    if (linker := _ours(wrapper)) is not None:
+        linker.admission.release(compat.request_id(request))
+    return original(wrapper, request)
+
+
+def _offload_node(original: Original, wrapper: Any, node_id: Any, transfers: Any) -> Any:
+    if (linker := _ours(wrapper)) is not None:
+        linker.offload_parent = compat.parent_hash(wrapper.cache, node_id)
+    return original(wrapper, node_id, transfers)
+
+
+def _enqueue(original: Original, wrapper: Any, req: Any) -> Any:
+    if (linker := _ours(wrapper)) is None:
+        return original(wrapper, req)
+    return linker.admission.enqueue(wrapper, req, functools.partial(original, wrapper))
+
+
+def _start_prefetch_load(
+    original: Original, wrapper: Any, request: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if (linker := _ours(wrapper)) is not None:
+        linker.prefetch_rid = request.rid
+    return original(wrapper, request, *args, **kwargs)
+
+
+def _may_admit(original: Original, tree: Any, request: Any) -> Any:
+    if (linker := _ours(tree.linker)) is None:
+        return original(tree, request)
+    ready = functools.partial(original, tree, request)
+    return linker.admission.may_admit(tree.linker, request.rid, ready)

@@ -1,0 +1,76 @@
+"""Where this scheduler stands among the ranks, and how it agrees with those of its replica."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from sglang.srt.runtime_context import get_parallel
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Each is 0 where that parallelism is off."""
+
+    dp_rank: int = 0
+    attn_dp_rank: int = 0
+    tp_rank: int = 0
+    is_designated: bool = True  # speaks for its replica
+    is_first_in_replica_on_host: bool = True
+    is_first_on_host: bool = True
+    replicas_on_host: int = 1
+
+    @classmethod
+    def current(cls) -> Ranks:
+        parallel = get_parallel()
+        on_host = max(1, parallel.tp_size // parallel.nnodes)
+        first_on_host = parallel.tp_rank % on_host == 0
+        designated = parallel.attn_tp_rank == 0 and parallel.attn_cp_rank == 0
+        if parallel.attn_dp_size > 1:  # SGLang's dp_rank then repeats attn_dp_rank
+            dp_rank, replicas = 0, max(1, on_host // parallel.attn_tp_size)
+        else:
+            dp_rank, replicas = parallel.dp_rank or 0, parallel.dp_size
+        return cls(
+            dp_rank=dp_rank,
+            attn_dp_rank=parallel.attn_dp_rank or 0,
+            tp_rank=parallel.tp_rank,
+            is_designated=designated,
+            is_first_in_replica_on_host=designated or first_on_host,
+            is_first_on_host=first_on_host and dp_rank == 0,
+            replicas_on_host=replicas,
+        )
+
+    def labels(self) -> dict[str, int]:
+        return {"dp_rank": self.dp_rank, "attn_dp_rank": self.attn_dp_rank, "tp_rank": self.tp_rank}
+
+
+class Replica:
+    """The ranks that share one radix tree.
+
+    Its methods are collectives on SGLang's own CPU group: every rank must call them in the same
+    order, on the scheduler thread. With one rank they cost nothing.
+    """
+
+    def __init__(self, params: Any) -> None:
+        groups = (params.attn_tp_cache_group, params.tp_cache_group)
+        shared = [g for g in groups if g is not None and torch.distributed.get_world_size(g) > 1]
+        self._group = shared[0] if shared else None
+        self.is_alone = self._group is None
+
+    def all_true(self, votes: Sequence[bool]) -> Sequence[bool]:
+        """For each position, whether every rank said True."""
+        if self._group is None:
+            return votes
+        tensor = torch.tensor(votes, dtype=torch.int)
+        torch.distributed.all_reduce(tensor, torch.distributed.ReduceOp.MIN, self._group)
+        return [bool(vote) for vote in tensor.tolist()]
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, in rank order. For start-up: it pickles."""
+        if self._group is None:
+            return [value]
+        values = [None] * torch.distributed.get_world_size(self._group)
+        torch.distributed.all_gather_object(values, value, self._group)
+        return values

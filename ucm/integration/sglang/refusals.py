@@ -1,0 +1,95 @@
+"""SGLang options that ucm cannot work with, each with the way out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ucm.integration.plugin import LINKER_CLASS, LINKER_MODULE, SWITCH
+
+WITHOUT_UCM = f"serve without ucm (unset {SWITCH})"
+
+
+def _is_set(value: Any) -> bool:
+    return bool(value)
+
+
+def _is_parallel(size: Any) -> bool:
+    return (size or 1) > 1
+
+
+_SECOND_CACHE = "is a second KV cache behind the same pools"
+_CONTEXT = "splits a sequence's KV over ranks, and ucm stores whole pages"
+
+# field: (flag, when it is on, why ucm cannot work with it)
+_OPTIONS: dict[str, tuple[str, Callable[[Any], bool], str]] = {
+    "pp_size": (
+        "--pp-size",
+        _is_parallel,
+        "is pipeline parallelism, which SGLang coordinates for its Mooncake linker only",
+    ),
+    "attn_cp_size": ("--attn-cp-size", _is_parallel, _CONTEXT),
+    "enable_prefill_cp": ("--enable-prefill-cp", _is_set, _CONTEXT),
+    "dcp_size": ("--dcp-size", _is_parallel, _CONTEXT),
+    "enable_kv_cache_sharding": ("--enable-kv-cache-sharding", _is_set, _CONTEXT),
+    "elastic_ep_backend": (
+        "--elastic-ep-backend",
+        _is_set,
+        "lets ranks leave and join, and ucm's ranks vote in a fixed group",
+    ),
+    "enable_hierarchical_cache": ("--enable-hierarchical-cache", _is_set, _SECOND_CACHE),
+    "hicache_storage_backend": ("--hicache-storage-backend", _is_set, _SECOND_CACHE),
+    "enable_lmcache": ("--enable-lmcache", _is_set, _SECOND_CACHE),
+    "enable_flexkv": ("--enable-flexkv", _is_set, _SECOND_CACHE),
+    "radix_cache_backend": (
+        "--radix-cache-backend",
+        _is_set,
+        "replaces the radix tree that ucm is linked to",
+    ),
+    "disable_radix_cache": (
+        "--disable-radix-cache",
+        _is_set,
+        "turns off the prefix cache that ucm extends",
+    ),
+    "enable_linker_mla_dedup": (
+        "--enable-linker-mla-dedup",
+        _is_set,
+        "belongs to SGLang's Mooncake linker; ucm stores replicated KV once without it",
+    ),
+    "enable_unified_memory": (
+        "--enable-unified-memory",
+        _is_set,
+        "moves pages within the device pool while ucm copies them",
+    ),
+    "enable_pdmux": ("--enable-pdmux", _is_set, "runs prefill on streams that ucm does not fence"),
+    "dllm_algorithm": (
+        "--dllm-algorithm",
+        _is_set,
+        "admits requests by a path that never starts an external load",
+    ),
+}
+
+
+def option_problem(options: Any, given: Any = None) -> str | None:
+    """Why ucm cannot serve with `options`. Pass the user's input as `given` once they differ."""
+    for field, (flag, is_on, why) in _OPTIONS.items():
+        if not is_on(getattr(options, field, None)):
+            continue
+        if given is None or is_on(getattr(given, field, None)):
+            return f"{flag} {why}. Drop the flag, or {WITHOUT_UCM}."
+        return (
+            f"SGLang chose {flag} for this model and these flags, and that {why}. "
+            f"Change the flags that its log names, or {WITHOUT_UCM}."
+        )
+    return None
+
+
+def names_ucm(options: Any) -> bool:
+    config = options.unified_cache_external_linker_config
+    return (
+        options.enable_unified_cache_external_linker
+        and options.unified_cache_external_linker_backend == "dynamic"
+        and isinstance(config, dict)
+        and config.get("linker_module_path") == LINKER_MODULE
+        and config.get("linker") == LINKER_CLASS
+    )

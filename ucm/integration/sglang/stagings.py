@@ -1,0 +1,143 @@
+"""This rank's reads from SSD and remote into RAM, and the pins they leave for their requests.
+
+Nothing here is agreed between ranks: each may start, postpone or drop a staging as its own host
+requires. `admission.py` does the voting.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ucm.integration.sglang.backend import Backend, Query
+from ucm.integration.sglang.events import Events
+from ucm.integration.sglang.guard import contained
+from ucm.store import Staging
+
+# SGLang drops some requests without telling the linker.
+TTL_S = 60.0
+
+
+@dataclass
+class _Started:
+    staging: Staging
+    pages: int
+    expires_at: float | None = None  # set when it has ended
+
+
+class Stagings:
+    """Stages in arrival order while the pins of waiting requests stay within `budget_pages`.
+
+    Without the budget a deep queue would pin the whole host tier, so that later requests lose
+    their hits and offloads find no room.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        events: Events,
+        budget_pages: int,
+        timeout_s: Callable[[int], float],
+    ) -> None:
+        self._store = backend.store
+        self._events = events
+        self._budget_pages = budget_pages
+        self._timeout_s = timeout_s
+        self._started: dict[str, _Started] = {}
+        self._postponed: dict[str, Query] = {}
+        self._running: set[str] = set()
+        self._pinned_pages = 0
+        self._next_sweep_at = 0.0
+
+    @contained("staging", False)
+    def covers(self, rid: str) -> bool:
+        """Whether staging this request again would gain nothing."""
+        started = self._started.get(rid)
+        return started is not None and started.staging.reason != "no_room"
+
+    def begin(self, rid: str, query: Query) -> None:
+        """A RAM hit or a miss ends at once, and leaves nothing behind."""
+        self.release(rid)
+        self._start(rid, query, may_postpone=True)
+
+    @contained("staging", None)
+    def run(self, rid: str, query: Query) -> None:
+        """Stage and wait, up to the deadline."""
+        self.release(rid)
+        self._start(rid, query, may_postpone=False)
+        if rid in self._started:
+            self._started[rid].staging.wait()
+            self.is_done(rid)
+
+    @contained("staging", True)
+    def is_done(self, rid: str) -> bool:
+        started = self._started.get(rid)
+        if started is None:
+            return rid not in self._postponed
+        if rid in self._running:
+            staging = started.staging
+            if not staging.done():
+                return False
+            self._running.remove(rid)
+            started.expires_at = time.monotonic() + TTL_S
+            self._events.staged(
+                rid, staging.wanted_pages, staging.staged_pages, staging.reason, staging.elapsed_ms
+            )
+        return True
+
+    def hurry(self, rid: str) -> None:
+        """The scheduler would admit this request now: start it if no other staging is ahead."""
+        if rid in self._postponed and not self._running:
+            self._start(rid, self._postponed.pop(rid), may_postpone=False)
+
+    @contained("staging", 0.0)
+    def elapsed_ms(self, rid: str) -> float:
+        started = self._started.get(rid)
+        return 0.0 if started is None else started.staging.elapsed_ms
+
+    def step(self) -> None:
+        if self._started and (now := time.monotonic()) >= self._next_sweep_at:
+            self._next_sweep_at = now + 1.0
+            for rid, started in list(self._started.items()):
+                if started.expires_at is not None and started.expires_at <= now:
+                    self.release(rid)
+        while self._postponed:
+            rid, query = next(iter(self._postponed.items()))
+            if not self._fits(len(query.keys)):
+                break
+            self._start(rid, self._postponed.pop(rid), may_postpone=False)
+
+    @contained("staging", None)
+    def release(self, rid: str) -> None:
+        self._postponed.pop(rid, None)
+        self._running.discard(rid)
+        started = self._started.pop(rid, None)
+        if started is not None:
+            self._pinned_pages -= started.pages
+            started.staging.release()
+
+    def release_all(self) -> None:
+        self._postponed.clear()
+        for rid in list(self._started):
+            self.release(rid)
+
+    def _fits(self, pages: int) -> bool:
+        return not self._started or self._pinned_pages + pages <= self._budget_pages
+
+    @contained("staging", None)
+    def _start(self, rid: str, query: Query, may_postpone: bool) -> None:
+        pages = len(query.keys)
+        staging = self._store.stage(query.keys, query.needs, self._timeout_s(pages))
+        if staging.done():
+            tiers_read = staging.reason or staging.staged_pages
+            if not tiers_read:
+                staging.release()
+                return
+        elif may_postpone and (self._postponed or not self._fits(pages)):
+            staging.release()
+            self._postponed[rid] = query
+            return
+        self._started[rid] = _Started(staging, pages)
+        self._running.add(rid)
+        self._pinned_pages += pages

@@ -1,0 +1,133 @@
+"""ucm's Prometheus metrics. docs/metrics.md lists them.
+
+They reach an engine's /metrics through prometheus_client's multi-process folder, which must be set
+before that library is imported: so it is imported on first use. Counters of processes with equal
+labels add up, and a tier's gauges are the newest report of any process, never a sum.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ucm.store import TierStats
+
+PREFIX = "ucm:"
+TIERS = ("host", "disk", "remote")
+
+_REPLICA = ("dp_rank", "attn_dp_rank")
+_RANK = (*_REPLICA, "tp_rank")
+_TIER = ("tier",)
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+
+# name: (type, labels, help)
+METRICS: dict[str, tuple[str, tuple[str, ...], str]] = {
+    "requests_total": ("counter", _REPLICA, "Requests matched for admission, once each."),
+    "prompt_tokens_total": ("counter", _REPLICA, "Their prompt tokens."),
+    "hit_hbm_tokens_total": ("counter", _REPLICA, "Prompt tokens found on the device."),
+    "hit_external_tokens_total": ("counter", _REPLICA, "Prompt tokens found in ucm."),
+    "load_tokens_total": ("counter", (*_REPLICA, "tier"), "Tokens restored, by their tier."),
+    "load_bytes_total": ("counter", _RANK, "Bytes copied from host RAM to the device."),
+    "load_seconds": ("histogram", _RANK, "Time to copy a request's batch to the device."),
+    "load_failures_total": ("counter", (*_RANK, "reason"), "Requests whose load failed."),
+    "stage_seconds": ("histogram", _RANK, "Time to bring a request's pages into host RAM."),
+    "stage_shortened_total": ("counter", (*_RANK, "reason"), "Hits that staging shortened."),
+    "offload_bytes_total": ("counter", _RANK, "Bytes copied from the device to host RAM."),
+    "offloads_dropped_total": ("counter", (*_RANK, "reason"), "Offloads not stored in full."),
+    "audit_pages_total": ("counter", _RANK, "Restored pages read back from the device."),
+    "audit_mismatches_total": ("counter", _RANK, "Audited pages that differed from the store."),
+    "tier_capacity_bytes": ("gauge", _TIER, "The tier's cap, for the whole host."),
+    "tier_used_bytes": ("gauge", _TIER, "Bytes in use, for the whole host."),
+    "tier_pages": ("gauge", _TIER, "Pages held, for the whole host."),
+    "tier_pinned_pages": ("gauge", _TIER, "Pages that cannot be evicted now."),
+    "tier_healthy": ("gauge", _TIER, "1 while the tier is in use, 0 while it is switched off."),
+    "tier_evictions_total": ("counter", _TIER, "Pages that this server evicted."),
+    "tier_errors_total": ("counter", _TIER, "Failed reads and writes, and bad checksums."),
+    "tier_dropped_writes_total": ("counter", _TIER, "Pages that were not written to the tier."),
+    "tier_read_bytes_total": ("counter", _TIER, "Bytes that this server read from the tier."),
+    "tier_written_bytes_total": ("counter", _TIER, "Bytes that this server wrote to the tier."),
+}
+_TIER_GAUGES = ("capacity_bytes", "used_bytes", "pages", "pinned_pages", "healthy")
+_TIER_COUNTERS = ("evictions", "errors", "dropped_writes", "read_bytes", "written_bytes")
+
+
+@functools.cache
+def _collectors() -> dict[str, Any]:
+    """Once per process: a second registration of a name is an error."""
+    from prometheus_client import Counter, Gauge, Histogram
+
+    makers: dict[str, Any] = {
+        "counter": Counter,
+        "gauge": functools.partial(Gauge, multiprocess_mode="mostrecent"),
+        "histogram": functools.partial(Histogram, buckets=_SECONDS),
+    }
+    return {
+        name: makers[kind](PREFIX + name, text, labels)
+        for name, (kind, labels, text) in METRICS.items()
+    }
+
+
+class RankMetrics:
+    """One rank's reports. Only a replica's designated rank counts requests and tokens."""
+
+    def __init__(self, ranks: Mapping[str, int], is_designated: bool) -> None:
+        self._ranks = ranks
+        self._series: dict[tuple[str, ...], Any] = {}
+        self._tier_totals: dict[tuple[str, str], int] = {}
+        # A series that starts at zero lets rate() see its first event.
+        for name, (_, labels, _) in METRICS.items():
+            if labels == _RANK or (is_designated and labels == _REPLICA):
+                self._get(name)
+        for tier in TIERS if is_designated else ():
+            self._get("load_tokens_total", tier)
+
+    def matched(self, prompt_tokens: int, hbm_tokens: int, external_tokens: int) -> None:
+        self._get("requests_total").inc()
+        self._get("prompt_tokens_total").inc(prompt_tokens)
+        self._get("hit_hbm_tokens_total").inc(hbm_tokens)
+        self._get("hit_external_tokens_total").inc(external_tokens)
+
+    def loaded(self, tokens_by_tier: Mapping[str, int], size_bytes: int, elapsed_ms: float) -> None:
+        for tier, tokens in tokens_by_tier.items():
+            self._get("load_tokens_total", tier).inc(tokens)
+        self._get("load_bytes_total").inc(size_bytes)
+        self._get("load_seconds").observe(elapsed_ms / 1000)
+
+    def load_failed(self, reason: str) -> None:
+        self._get("load_failures_total", reason).inc()
+
+    def staged(self, elapsed_ms: float, reason: str) -> None:
+        self._get("stage_seconds").observe(elapsed_ms / 1000)
+        if reason:
+            self._get("stage_shortened_total", reason).inc()
+
+    def offloaded(self, size_bytes: int) -> None:
+        self._get("offload_bytes_total").inc(size_bytes)
+
+    def offload_dropped(self, reason: str) -> None:
+        self._get("offloads_dropped_total", reason).inc()
+
+    def audited(self, pages: int, wrong_pages: int) -> None:
+        self._get("audit_pages_total").inc(pages)
+        self._get("audit_mismatches_total").inc(wrong_pages)
+
+    def tiers(self, stats: Mapping[str, TierStats]) -> None:
+        """Publish `Store.stats()`, whose counters run from the opening of one store."""
+        for tier, tier_stats in stats.items():
+            for field in _TIER_GAUGES:
+                self._get(f"tier_{field}", tier).set(getattr(tier_stats, field))
+            for field in _TIER_COUNTERS:
+                total = getattr(tier_stats, field)
+                increase = total - self._tier_totals.get((tier, field), 0)
+                self._get(f"tier_{field}_total", tier).inc(max(0, increase))
+                self._tier_totals[tier, field] = total
+
+    def _get(self, name: str, *last_labels: str) -> Any:
+        series = self._series.get((name, *last_labels))
+        if series is None:
+            ranks = [self._ranks[label] for label in METRICS[name][1] if label in self._ranks]
+            series = _collectors()[name].labels(*ranks, *last_labels)
+            self._series[name, *last_labels] = series
+        return series
