@@ -131,8 +131,9 @@ class Folder:
         return note if valid and note["version"] >= FORMAT_VERSION else {}
 
     def write_note(self, **fields: Any) -> None:
-        """Rewrites the note in place: it carries locks, and a full disk must not lose it."""
-        text = json.dumps({"magic": _NOTE_MAGIC, "version": FORMAT_VERSION, **fields})
+        """Updates the note in place: it carries locks, and a full disk must not lose it."""
+        header = {"magic": _NOTE_MAGIC, "version": FORMAT_VERSION}
+        text = json.dumps(header | self.read_note() | fields)
         fd = self.open(NOTE_NAME, os.O_WRONLY | os.O_CREAT)
         try:
             os.pwrite(fd, text.ljust(NOTE_BYTES).encode(), 0)
@@ -170,11 +171,15 @@ def note_number(note: dict[str, Any], field: str) -> int | None:
 
 def remembered_host_size(path: Path) -> int | None:
     """The cap that the host tier under `path` was made with."""
-    return remembered_disk_size([path], "host_size")
+    return _remembered([path], "host_size")
 
 
-def remembered_disk_size(paths: Iterable[Path], field: str = "disk_size") -> int | None:
+def remembered_disk_size(paths: Iterable[Path]) -> int | None:
     """The cap that the SSD tier in `paths` was last opened with."""
+    return _remembered(paths, "disk_size")
+
+
+def _remembered(paths: Iterable[Path], field: str) -> int | None:
     sizes = []
     for path in paths:
         with contextlib.suppress(OSError, StoreError), Folder.current(path, create=False) as folder:

@@ -1,0 +1,190 @@
+// Bindings for the data path: looking up, reserving and staging pages.
+#include <algorithm>
+#include <cinttypes>
+
+#include "store/bind.h"
+
+namespace ucm {
+namespace {
+
+// Sequences of keys are hashed once and then sliced, whatever the number of shelves and calls.
+struct Keys {
+  std::vector<Key> hashes;
+};
+
+Key hash_key(PyObject* key) {
+  Py_ssize_t size = 0;
+  const char* data = nullptr;
+  if (PyUnicode_Check(key)) {
+    data = PyUnicode_AsUTF8AndSize(key, &size);
+    if (!data) throw nb::python_error();
+  } else if (PyBytes_Check(key)) {
+    data = PyBytes_AS_STRING(key);
+    size = PyBytes_GET_SIZE(key);
+  } else {
+    throw nb::type_error("a key must be str or bytes");
+  }
+  return hash128(data, size);
+}
+
+Keys hash_keys(nb::handle keys) {
+  if (PyUnicode_Check(keys.ptr()) || PyBytes_Check(keys.ptr())) {
+    throw nb::type_error("keys must be a sequence of keys, not one key");
+  }
+  const nb::object items = nb::steal(PySequence_Fast(keys.ptr(), "keys must be a sequence"));
+  if (!items.is_valid()) throw nb::python_error();
+  const std::span<PyObject*> all(PySequence_Fast_ITEMS(items.ptr()), PySequence_Fast_GET_SIZE(items.ptr()));
+  Keys hashed{std::vector<Key>(all.size())};
+  for (size_t i = 0; i < all.size(); ++i) {
+    const char* ahead = reinterpret_cast<const char*>(all[std::min(i + 8, all.size() - 1)]);
+    __builtin_prefetch(ahead);
+    __builtin_prefetch(ahead + 64);
+    hashed.hashes[i] = hash_key(all[i]);
+  }
+  return hashed;
+}
+
+Pages make_pages(const Shelf& shelf, const Keys& keys, size_t begin, size_t end, nb::handle parent) {
+  end = std::min(end, keys.hashes.size());
+  begin = std::min(begin, end);
+  Pages pages{shelf, std::vector<Key>(end - begin), {}};
+  for (size_t i = begin; i < end; ++i) pages.keys[i - begin] = keys.hashes[i] ^ shelf.salt;
+  if (begin > 0) pages.parent = keys.hashes[begin - 1] ^ shelf.salt;
+  if (begin == 0 && !parent.is_none()) pages.parent = hash_key(parent.ptr()) ^ shelf.salt;
+  return pages;
+}
+
+template <class T>
+auto new_array(std::initializer_list<size_t> shape) {
+  size_t count = 1;
+  for (const size_t extent : shape) count *= extent;
+  T* data = new T[count];
+  const nb::capsule owner(data, [](void* p) noexcept { delete[] static_cast<T*>(p); });
+  return nb::ndarray<nb::numpy, T>(data, shape, owner);
+}
+
+// [pages, parts] offsets into the host tier; -1 where `wanted(page)` lacks the part.
+template <class Wanted>
+auto offsets_of(const Lease& lease, size_t pages, Wanted wanted) {
+  const Shelf& shelf = lease.pages.shelf;
+  const int64_t stride = shelf.kind.shape.stride();
+  auto array = new_array<int64_t>({pages, shelf.count});
+  int64_t* out = array.data();
+  for (size_t page = 0; page < pages; ++page) {
+    const uint64_t parts = lease.ids[page] == kNone ? 0 : wanted(page);
+    const int64_t slot = parts != 0 ? lease.host->offset(lease.ids[page]) : 0;
+    for (uint32_t part = shelf.begin; part < shelf.begin + shelf.count; ++part) {
+      *out++ = parts >> part & 1 ? slot + part * stride : -1;
+    }
+  }
+  return array;
+}
+
+auto ready_offsets(const Lease& lease, size_t pages) {
+  return offsets_of(lease, pages, [&](size_t page) { return lease.host->table.entry(lease.ids[page]).ready.load(); });
+}
+
+nb::bytes as_bytes(std::span<const Tier> tiers) { return nb::bytes(tiers.data(), tiers.size()); }
+
+nb::list object_names(const Pages& pages) {
+  nb::list names;
+  for (const Key key : pages.keys) {
+    for (uint32_t part = 0; part < pages.shelf.count; ++part) {
+      char name[48];
+      std::snprintf(name, sizeof name, "%016" PRIx64 "%016" PRIx64 "-%u", key.high, key.low,
+                    pages.shelf.kind.first_part + pages.shelf.begin + part);
+      names.append(name);
+    }
+  }
+  return names;
+}
+
+using Offsets = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Payloads = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+std::vector<bool> payloads_match(Engine& engine, Offsets offsets, Payloads payloads) {
+  const Mapping& memory = engine.host->memory;
+  const size_t part_bytes = payloads.shape(1);
+  if (payloads.shape(0) != offsets.size()) throw nb::value_error("need one payload for each offset");
+  std::vector<bool> matches(offsets.size());
+  for (size_t i = 0; i < offsets.size(); ++i) {
+    const int64_t offset = offsets.data()[i];
+    if (offset < 0 || offset + part_bytes + sizeof(Trailer) > memory.size()) {
+      throw nb::value_error("an offset lies outside the host tier");
+    }
+    const auto* payload = reinterpret_cast<const std::byte*>(payloads.data() + i * part_bytes);
+    matches[i] = payload_matches(memory.data() + offset, part_bytes, payload);
+  }
+  return matches;
+}
+
+}  // namespace
+
+void bind_pages(nb::module_& m) {
+  nb::class_<Keys>(m, "Keys")
+      .def("__init__", [](Keys* self, nb::handle keys) { new (self) Keys(hash_keys(keys)); })
+      .def("__len__", [](const Keys& keys) { return keys.hashes.size(); });
+
+  nb::class_<Shelf>(m, "Shelf")
+      .def("__init__",
+           [](Shelf* self, const std::string& name, uint32_t space, uint32_t part_bytes, uint32_t parts,
+              uint32_t first_part, uint32_t begin, uint32_t count, bool chained) {
+             const Kind kind{{part_bytes, parts}, first_part, space};
+             if (!kind.shape.valid() || count == 0 || begin >= parts || count > parts - begin) {
+               throw nb::value_error("the parts lie outside the page");
+             }
+             new (self) Shelf{kind, hash128(name.data(), name.size()), begin, count, chained};
+           })
+      .def("pages", &make_pages, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+
+  nb::class_<Pages>(m, "Pages").def("object_names", &object_names);
+
+  nb::class_<Lease>(m, "Lease")
+      .def_prop_ro("leading", [](const Lease& l) { return std::ranges::find(l.ids, kNone) - l.ids.begin(); })
+      .def("origins", [](const Lease& l) { return as_bytes(l.origins); })
+      .def("offsets",
+           [](const Lease& l, size_t pages) { return ready_offsets(l, std::min(pages, l.ids.size())); })
+      .def("keep", &Lease::keep)
+      .def("release", &Lease::release);
+
+  nb::class_<Reservation>(m, "Reservation")
+      .def_prop_ro("complete", [](const Reservation& r) { return r.held == r.claims.size(); })
+      .def("offsets",
+           [](const Reservation& r) {
+             return offsets_of(r.lease, r.claims.size(), [&](size_t page) { return r.claims[page]; });
+           })
+      .def("ready", [](const Reservation& r) { return ready_offsets(r.lease, r.claims.size()); })
+      .def("abort", &Reservation::abort);
+
+  nb::class_<Staging>(m, "Staging")
+      .def("done", &Staging::done)
+      .def_prop_ro("shortfall", [](const Staging& s) { return static_cast<int>(s.shortfall()); })
+      .def("cancel", &Staging::cancel)
+      .def("release", &Staging::release);
+
+  nb::class_<Engine>(m, "Engine")
+      .def("__init__", [](Engine* self, HostHandle& host, size_t threads) { new (self) Engine(host.tier, threads); })
+      .def("set_disk", [](Engine& e, DiskHandle* disk) { e.set_disk(disk ? disk->tier : nullptr); },
+           nb::arg().none())
+      .def("lookup", [](Engine& e, const Pages& pages, bool leading) { return Lease::lookup(e.host, pages, leading); })
+      .def("locate", [](Engine& e, const Pages& pages) { return as_bytes(e.locate(pages)); })
+      .def("reserve",
+           [](Engine& e, const Pages& pages, uint8_t origin, double wait_s) {
+             return e.reserve(pages, static_cast<Tier>(origin), wait_s * 1e9);
+           },
+           NoGil())
+      .def("commit",
+           [](Engine& e, Reservation& reservation, bool verify) {
+             const size_t unsound = reservation.publish(verify);
+             e.write_behind(reservation);
+             return unsound;
+           },
+           NoGil())
+      .def("mark_used", &Engine::mark_used)
+      .def("stage", &Engine::stage)
+      .def("payloads_match", &payloads_match, NoGil())
+      .def("flush", [](Engine& e, double timeout_s) { return e.flush(timeout_s * 1e9); }, NoGil())
+      .def("drop_queued_writes", &Engine::drop_queued_writes);
+}
+
+}  // namespace ucm

@@ -1,0 +1,165 @@
+// Bindings for opening, watching and inspecting the tiers.
+#include "store/bind.h"
+#include "store/inspect.h"
+
+namespace ucm {
+namespace {
+
+void bind_table(nb::module_& m) {
+  nb::class_<Geometry>(m, "Geometry")
+      .def(nb::init<>())
+      .def_rw("capacity_bytes", &Geometry::capacity_bytes)
+      .def_rw("data_bytes", &Geometry::data_bytes)
+      .def_rw("slab_bytes", &Geometry::slab_bytes)
+      .def_rw("boot", &Geometry::boot)
+      .def_rw("daily_write_bytes", &Geometry::daily_write_bytes)
+      .def_rw("entries", &Geometry::entries)
+      .def_rw("slabs", &Geometry::slabs)
+      .def_rw("slabs_per_chunk", &Geometry::slabs_per_chunk)
+      .def_rw("lanes", &Geometry::lanes)
+      .def_prop_ro("index_bytes", &Table::file_bytes)
+      .def_prop_ro("pages_bytes", &HostTier::pages_bytes);
+
+  nb::class_<LockFile>(m, "LockFile")
+      .def(nb::init<int, const std::string&, bool>(), NoGil())
+      .def("try_lock", &LockFile::try_lock)
+      .def("unlock", &LockFile::unlock)
+      .def("held_by_others", [](const LockFile& file, uint32_t byte) { return file.held_by_others(byte); })
+      .def("deleted", &LockFile::deleted, NoGil())
+      .def("close", &LockFile::close);
+
+  using Spent = std::vector<std::pair<uint64_t, uint64_t>>;
+  nb::class_<Table>(m, "Table")
+      .def_static("create", &Table::create, NoGil())
+      .def_static("peek", &Table::peek, NoGil())
+      .def_static("in_use", &Table::in_use, NoGil())
+      .def_prop_ro("geometry", [](const Table& t) { return t.geometry(); })
+      .def_prop_ro("owner", &Table::owner)
+      .def_prop_ro("owners", [](const Table& t) { return std::popcount(t.header().owners.load()); })
+      .def_prop_ro("growth_paused", [](const Table& t) { return t.header().growth_paused != 0; })
+      .def_prop_ro("healthy", [](const Table& t) { return t.header().sick_owners == 0; })
+      .def("set_sick",
+           [](Table& t, bool sick) {
+             std::atomic<uint64_t>& all = t.header().sick_owners;
+             return (sick ? all.fetch_or(1ull << t.owner()) : all.fetch_and(~(1ull << t.owner()))) != 0;
+           })
+      .def("numbers",
+           [](const Table& t) {
+             return std::map<std::string, uint64_t>{
+                 {"capacity_bytes", t.geometry().capacity_bytes},
+                 {"used_bytes", t.header().used_bytes},
+                 {"pages", t.header().pages},
+                 {"pinned_pages", t.pinned_pages()},
+                 {"evictions", t.counters.evictions},
+                 {"errors", t.counters.errors},
+                 {"dropped_writes", t.counters.dropped_writes},
+                 {"read_bytes", t.counters.read_bytes},
+                 {"written_bytes", t.counters.written_bytes}};
+           })
+      .def_prop_ro("corrupt_reads", [](const Table& t) { return t.counters.corrupt.load(); })
+      .def("usage", nb::overload_cast<Table&>(&usage), NoGil())
+      .def("maintain", [](Table& t) { if (const Table::Lock lock(t); lock) t.maintain(); }, NoGil())
+      .def("allow_growth", [](Table& t) { if (const Table::Lock lock(t); lock) t.allow_growth(); }, NoGil())
+      .def("check_integrity",
+           [](Table& t) {
+             const Table::Lock lock(t, Table::kPatient);
+             return lock ? t.check_integrity() : "the index stays locked";
+           },
+           NoGil())
+      .def("spent_by_hour",
+           [](Table& t, const Spent& restore) {
+             Spent spent;
+             const Table::Lock lock(t);
+             if (!lock) return spent;
+             Header& header = t.header();
+             for (const auto& [hour, bytes] : restore) {
+               header.budget_hour[hour % kBudgetHours] = hour;
+               header.budget_spent[hour % kBudgetHours] = bytes;
+             }
+             for (uint32_t i = 0; i < kBudgetHours; ++i) {
+               if (header.budget_spent[i] > 0) spent.emplace_back(header.budget_hour[i], header.budget_spent[i]);
+             }
+             return spent;
+           },
+           NoGil());
+}
+
+}  // namespace
+
+void bind_tiers(nb::module_& m) {
+  bind_table(m);
+  m.attr("SCRATCH_BYTES") = HostTier::kScratchBytes;
+  m.attr("MAX_FOLDERS") = kMaxLanes;
+
+  nb::class_<Checked>(m, "Checked")
+      .def_ro("pages", &Checked::pages)
+      .def_ro("bad", &Checked::bad)
+      .def_ro("bytes", &Checked::bytes);
+
+  nb::class_<Survey>(m, "Survey")
+      .def(nb::init<const std::vector<int>&>(), NoGil())
+      .def_prop_ro("pages", [](const Survey& s) { return s.pages.size(); })
+      .def("usage", nb::overload_cast<const Survey&>(&usage), NoGil())
+      .def("check",
+           [](const Survey& s, const std::vector<int>& folders, size_t begin, size_t end, DiskHandle* repair) {
+             return check_disk(s, folders, begin, end, repair ? repair->tier.get() : nullptr);
+           },
+           nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), NoGil());
+
+  nb::class_<HostHandle>(m, "HostTier")
+      .def("__init__",
+           [](HostHandle* self, int folder, const std::string& index, const std::string& pages) {
+             new (self) HostHandle{std::make_shared<HostTier>(folder, index, pages)};
+           },
+           NoGil())
+      .def_prop_ro("table", [](HostHandle& h) -> Table& { return h.tier->table; })
+      .def("memory",
+           [](HostHandle& h) {
+             const Mapping& memory = h.tier->memory;
+             return nb::ndarray<nb::numpy, uint8_t>(memory.data(), {memory.size()}, nb::find(&h));
+           })
+      .def("reserve_memory", [](HostHandle& h) { h.tier->reserve_memory(); }, NoGil())
+      .def("prefault", [](HostHandle& h) { h.tier->memory.prefault(); }, NoGil())
+      .def("absorb", [](HostHandle& h, HostHandle& old) { h.tier->absorb(*old.tier); }, NoGil())
+      .def("clear", [](HostHandle& h, std::optional<uint32_t> space) { return h.tier->clear(space); },
+           nb::arg().none(), NoGil())
+      .def("check",
+           [](HostHandle& h, uint32_t begin, uint32_t end, bool repair) {
+             return check_host(*h.tier, begin, end, repair);
+           },
+           NoGil());
+
+  nb::class_<DiskHandle>(m, "DiskTier")
+      .def("__init__",
+           [](DiskHandle* self, int folder, const std::string& index, const std::vector<int>& folders, bool direct) {
+             new (self) DiskHandle{std::make_shared<DiskTier>(folder, index, folders, direct)};
+           },
+           NoGil())
+      .def_prop_ro("table", [](DiskHandle& d) -> Table& { return d.tier->table; })
+      .def_prop_ro("writes_on", [](DiskHandle& d) { return d.tier->writes_on.load(); })
+      .def_prop_ro("reads_on", [](DiskHandle& d) { return d.tier->reads_on.load(); })
+      .def_prop_ro("last_error", [](DiskHandle& d) { return d.tier->last_error.load(); })
+      .def_prop_ro("direct", [](DiskHandle& d) { return d.tier->direct(); })
+      .def_prop_ro("oldest_io_s", [](DiskHandle& d) { return d.tier->oldest_io_ns() / 1e9; })
+      .def("restore", [](DiskHandle& d, const Survey& survey) { d.tier->restore(survey); }, NoGil())
+      .def("clear", [](DiskHandle& d, std::optional<uint32_t> space) { return d.tier->clear(space); },
+           nb::arg().none(), NoGil())
+      .def("switch_off", [](DiskHandle& d, int error) { d.tier->switch_off(error, true); })
+      .def("probe", [](DiskHandle& d) { return d.tier->probe(); }, NoGil())
+      .def("resume", [](DiskHandle& d) { d.tier->resume(); }, NoGil());
+}
+
+}  // namespace ucm
+
+NB_MODULE(_core, m) {
+  nanobind::set_leak_warnings(false);  // daemon threads hold objects at exit, by design
+  nanobind::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const std::system_error& error) {
+      PyErr_SetObject(PyExc_OSError, nanobind::make_tuple(error.code().value(), error.what()).ptr());
+    }
+  });
+  ucm::bind_tiers(m);
+  ucm::bind_pages(m);
+}

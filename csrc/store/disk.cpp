@@ -1,0 +1,293 @@
+// Reading and writing pages on SSD.
+#include "store/disk.h"
+
+#include <fcntl.h>
+
+#include <cstring>
+
+namespace ucm {
+
+// Marks I/O as under way, so that a stall can be seen from another thread.
+class DiskTier::Watched {
+ public:
+  explicit Watched(DiskTier& disk) : disk_(disk) {
+    std::lock_guard guard(disk_.io_mutex_);
+    mark_ = disk_.io_started_ns_.insert(now_ns());
+  }
+  ~Watched() {
+    std::lock_guard guard(disk_.io_mutex_);
+    disk_.io_started_ns_.erase(mark_);
+  }
+
+ private:
+  DiskTier& disk_;
+  std::multiset<int64_t>::iterator mark_;
+};
+
+DiskTier::DiskTier(int index_folder, const std::string& index_name, const std::vector<int>& folders,
+                   bool direct)
+    : table(index_folder, index_name), direct_(direct) {
+  if (folders.size() != table.geometry().lanes) throw_errno("wrong number of SSD folders", EINVAL);
+  for (const int folder : folders) folders_.push_back(open_or_throw(folder, ".", O_RDONLY | O_DIRECTORY));
+}
+
+// Runs `io` on the file opened with O_DIRECT, or buffered if that is refused and buffered is not.
+template <class Io>
+int DiskTier::with_data_file(int folder, const std::string& name, int flags, Io io) {
+  const auto attempt = [&](int extra_flags) {
+    const Fd fd = open_in(folder, name, flags | extra_flags);
+    return fd ? io(fd.get()) : errno;
+  };
+  if (!direct_) return attempt(0);
+  int error = attempt(O_DIRECT);
+  if (error == EINVAL && (error = attempt(0)) == 0) direct_ = false;
+  return error;
+}
+
+void DiskTier::locate(const Kind& kind, std::span<const Key> keys, Tier* tiers) {
+  if (!reads_on) return;
+  std::vector<uint32_t> ids(keys.size());
+  const Table::Lock lock(table);
+  if (!lock) return;
+  table.find_all(kind, keys, ids.data());
+  for (size_t i = 0; i < keys.size(); ++i) {
+    const bool here = ids[i] != kNone && table.entry(ids[i]).ready != 0;
+    if (here && tiers[i] == Tier::kAbsent) tiers[i] = Tier::kDisk;
+  }
+}
+
+DiskTier::Slot DiskTier::pin(const Kind& kind, Key key) {
+  const Table::Lock lock(table);
+  const uint32_t id = lock ? table.find(kind, key) : kNone;
+  if (id == kNone || table.entry(id).ready == 0) return {};
+  table.pin({&id, 1});
+  return {table, id, false};
+}
+
+ReadResult DiskTier::read(const Kind& kind, Key key, uint32_t first, uint32_t count, std::byte* to) {
+  if (!reads_on) return ReadResult::kIoError;
+  const Slot slot = pin(kind, key);
+  if (!slot) return ReadResult::kGone;
+  const Entry& entry = table.entry(slot.id);
+  const Slab& slab = table.slab(entry.slab);
+  const uint64_t stride = kind.shape.stride();
+  int error;
+  {
+    const Watched watched(*this);
+    table.header().last_read_ns = now_ns();
+    error = with_data_file(folders_[slab.lane].get(), slab.file.name(), O_RDONLY, [&](int fd) {
+      return read_all(fd, to + first * stride, count * stride,
+                      slab.file.slot_offset(entry.slot) + first * stride);
+    });
+    table.header().last_read_ns = now_ns();
+  }
+  bool sound = error == 0;
+  for (uint32_t part = first; sound && part < first + count; ++part) {
+    sound = part_is_sound(to + part * stride, kind.shape.part_bytes, key, kind.first_part + part);
+  }
+  if (sound) {
+    read_errors_in_a_row_ = 0;
+    table.counters.read_bytes += uint64_t{count} * kind.shape.part_bytes;
+    return ReadResult::kOk;
+  }
+  ++table.counters.errors;
+  if (error == 0 || error == ENOENT || error == ENODATA) {
+    ++table.counters.corrupt;
+    forget(slot);
+    return ReadResult::kCorrupt;
+  }
+  // One bad sector costs its page. A run of errors is the disk's fault, and its pages are kept.
+  constexpr int kSickAfter = 3;
+  if (++read_errors_in_a_row_ >= kSickAfter) {
+    switch_off(error, true);
+  } else if (error == EIO) {
+    forget(slot);
+  }
+  return ReadResult::kIoError;
+}
+
+// At most the budget in any 24 hours. Pages seen once, most of which never return, may take only
+// the first half, so the rest is always there for pages that have.
+bool DiskTier::spend_budget(uint64_t bytes, uint32_t uses) {
+  const uint64_t budget = table.geometry().daily_write_bytes;
+  if (budget == 0) return true;
+  Header& header = table.header();
+  const uint64_t hour = wall_us() / 3'600'000'000;
+  if (std::exchange(header.budget_hour[hour % kBudgetHours], hour) != hour) {
+    header.budget_spent[hour % kBudgetHours] = 0;
+  }
+  uint64_t spent = 0;
+  for (uint32_t i = 0; i < kBudgetHours; ++i) {
+    if (header.budget_hour[i] + kBudgetHours > hour) spent += header.budget_spent[i];
+  }
+  if (spent + bytes > (uses == 0 ? budget / 2 : budget)) return false;
+  header.budget_spent[hour % kBudgetHours] += bytes;
+  return true;
+}
+
+DiskTier::Slot DiskTier::claim(const Kind& kind, Record& record, bool used, bool may_write) {
+  for (bool paid = false;;) {
+    {
+      const Table::Lock lock(table);
+      if (!lock) break;
+      const uint32_t parent = record.parent ? table.find(kind, record.parent) : kNone;
+      uint32_t id = table.find(kind, record.key);
+      if (id != kNone) {
+        if (parent != kNone) table.policy().adopt(id, parent);
+        if (used) {
+          table.policy().use(id);
+          table.touch(id);
+        }
+      } else {
+        if (!may_write) return {};
+        if (!paid && !(paid = spend_budget(kind.shape.slot_bytes(), record.uses))) break;
+        table.pin({&parent, 1});
+        id = table.insert(kind, record.key, parent, record.uses);
+        table.unpin({&parent, 1});
+      }
+      if (id != kNone) {
+        const uint32_t linked = table.policy().parent(id);
+        if (linked != kNone) record.parent = table.entry(linked).key;
+        record.uses = std::min(table.policy().uses(id), 255u);
+        table.pin({&id, 1});
+        return {table, id, may_write && table.claim(id, kind.shape.all_parts()) != 0};
+      }
+      if (table.header().dead_slabs == 0) break;
+    }
+    if (!delete_dead_slabs()) break;
+  }
+  table.counters.dropped_writes += may_write;
+  return {};
+}
+
+// Writes the record, or erases it when there is none.
+int DiskTier::put_record(uint32_t id, const Record* record) {
+  const Entry& entry = table.entry(id);
+  const Slab& slab = table.slab(entry.slab);
+  Record stored = record ? *record : Record{};
+  if (record) stored.seal(slab.file.generation, entry.slot);
+  const Watched watched(*this);
+  const Fd fd = open_in(folders_[slab.lane].get(), slab.file.name(), O_WRONLY);
+  return fd ? write_all(fd.get(), &stored, sizeof stored, entry.slot * sizeof(Record)) : errno;
+}
+
+int DiskTier::write_slot(uint32_t id, const Record& record, const std::byte* data) {
+  const Entry& entry = table.entry(id);
+  const Slab& slab = table.slab(entry.slab);
+  const int folder = folders_[slab.lane].get();
+  const Watched watched(*this);
+  // Whoever writes first makes the file; doing so twice is harmless.
+  const Fd fd = open_in(folder, slab.file.name(), O_WRONLY | O_CREAT);
+  if (!fd) return errno;
+  int error = file_size(fd.get()) < slab.bytes ? reserve_space(fd.get(), slab.bytes) : 0;
+  if (error == 0) error = put_record(id, nullptr);
+  if (error != 0) return error;
+  error = with_data_file(folder, slab.file.name(), O_WRONLY, [&](int data_fd) {
+    return write_all(data_fd, data, slab.file.shape.slot_bytes(), slab.file.slot_offset(entry.slot));
+  });
+  return error != 0 ? error : put_record(id, &record);
+}
+
+void DiskTier::write(const Slot& slot, Record record, const std::byte* data) {
+  const Shape shape = table.kind_of(slot.id).shape;
+  const int error = write_slot(slot.id, record, data);
+  table.settle(slot.id, shape.all_parts(), error == 0 ? shape.all_parts() : 0);
+  if (error == 0) {
+    table.counters.written_bytes += uint64_t{shape.part_bytes} * shape.parts;
+    return;
+  }
+  ++table.counters.errors;
+  ++table.counters.dropped_writes;
+  if (error == ENOSPC || error == EDQUOT) table.header().growth_paused = 1;
+  switch_off(error, false);
+  const Table::Lock lock(table);
+  if (lock) table.discard(slot.id);
+}
+
+void DiskTier::refresh(const Slot& slot, Record record) {
+  if (table.entry(slot.id).ready != 0 && put_record(slot.id, &record) == ENOENT) forget(slot);
+}
+
+void DiskTier::forget(const Slot& slot) {
+  {
+    const Table::Lock lock(table);
+    if (lock) table.discard(slot.id);
+  }
+  put_record(slot.id, nullptr);
+}
+
+void DiskTier::drop(const Kind& kind, Key key) {
+  if (const Slot slot = pin(kind, key)) forget(slot);
+}
+
+// False if a file is still there.
+bool DiskTier::delete_dead_slabs() {
+  for (uint32_t index = 0; index < table.geometry().slabs; ++index) {
+    const Slab& slab = table.slab(index);
+    if (slab.state != SlabState::kDead) continue;
+    SlabFile file;
+    uint32_t lane;
+    {
+      const Table::Lock lock(table);
+      if (!lock) return false;
+      if (slab.state != SlabState::kDead) continue;
+      file = slab.file;
+      lane = slab.lane;
+    }
+    if (const Watched watched(*this);
+        ::unlinkat(folders_[lane].get(), file.name().c_str(), 0) != 0 && errno != ENOENT) {
+      ++table.counters.errors;
+      switch_off(errno, false);
+      return false;
+    }
+    const Table::Lock lock(table);
+    if (!lock) return false;
+    if (slab.state == SlabState::kDead && slab.file.generation == file.generation) table.bury_slab(index);
+  }
+  return true;
+}
+
+void DiskTier::switch_off(int error, bool reads_too) {
+  last_error = error;
+  writes_on = false;
+  if (reads_too) reads_on = false;
+}
+
+int DiskTier::probe() {
+  const Mapping buffer(-1, 2 * kAlignment);
+  std::byte* const written = buffer.data();
+  std::byte* const read_back = written + kAlignment;
+  std::memset(written, 0xA5, kAlignment);
+  const std::string name = "probe-" + std::to_string(table.owner());
+  const Watched watched(*this);
+  for (const Fd& folder : folders_) {
+    const int error = with_data_file(folder.get(), name, O_RDWR | O_CREAT, [&](int fd) {
+      int failed = reserve_space(fd, kAlignment);
+      if (failed == 0) failed = write_all(fd, written, kAlignment, 0);
+      if (failed == 0) failed = read_all(fd, read_back, kAlignment, 0);
+      return failed == 0 && std::memcmp(written, read_back, kAlignment) != 0 ? EIO : failed;
+    });
+    ::unlinkat(folder.get(), name.c_str(), 0);
+    if (error != 0) return error;
+  }
+  return 0;
+}
+
+void DiskTier::resume() {
+  {
+    // A slab whose file could not be made must not be offered to the next write.
+    const Table::Lock lock(table);
+    if (lock) table.release_empty_slabs();
+  }
+  read_errors_in_a_row_ = 0;
+  last_error = 0;
+  reads_on = writes_on = true;
+  delete_dead_slabs();
+}
+
+int64_t DiskTier::oldest_io_ns() {
+  std::lock_guard guard(io_mutex_);
+  return io_started_ns_.empty() ? 0 : now_ns() - *io_started_ns_.begin();
+}
+
+}  // namespace ucm

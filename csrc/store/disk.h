@@ -1,0 +1,85 @@
+// The SSD tier: whole pages in slab files, indexed in shared memory while anyone has it open.
+//
+// Nothing read from it is trusted: each part carries its key and checksum. Files are opened for
+// each access, so one that is deleted or replaced is noticed at once.
+#pragma once
+
+#include <set>
+
+#include "store/survey.h"
+#include "store/table.h"
+
+namespace ucm {
+
+enum class ReadResult : uint8_t { kOk, kGone, kCorrupt, kIoError };
+
+class DiskTier {
+ public:
+  DiskTier(int index_folder, const std::string& index_name, const std::vector<int>& folders, bool direct);
+
+  // Fills a new index, deleting or cutting the least recently used files that exceed the cap.
+  void restore(const Survey& survey);
+
+  // A pinned slot. A claimed one is waiting to be written.
+  class Slot {
+   public:
+    Slot() = default;
+    Slot(Table& table, uint32_t id, bool claimed) : id(id), claimed(claimed), table_(&table) {}
+    Slot(Slot&& other) noexcept
+        : id(other.id), claimed(other.claimed), table_(std::exchange(other.table_, nullptr)) {}
+    ~Slot() {
+      if (table_) table_->unpin({&id, 1});
+    }
+    explicit operator bool() const { return table_ != nullptr; }
+    const uint32_t id = kNone;
+    const bool claimed = false;
+
+   private:
+    Table* table_ = nullptr;
+  };
+
+  // Sets kDisk where `tiers` says kAbsent and the page is here.
+  void locate(const Kind& kind, std::span<const Key> keys, Tier* tiers);
+  // Reads and checks `count` parts from `first` into a slot in RAM. Drops the page if it is bad.
+  ReadResult read(const Kind& kind, Key key, uint32_t first, uint32_t count, std::byte* slot);
+
+  // The page's slot if it is here, counting a hit if `used`. Else, with `may_write`, a claimed one.
+  Slot claim(const Kind& kind, Record& record, bool used, bool may_write);
+  void write(const Slot& slot, Record record, const std::byte* data);
+  // Stores when a page was last hit, so that eviction knows it after a restart.
+  void refresh(const Slot& slot, Record record);
+
+  uint64_t clear(std::optional<uint32_t> space);
+  void drop(const Kind& kind, Key key);
+
+  // Health, for this process. Errors switch the tier off; only `resume` switches it on.
+  void switch_off(int error, bool reads_too);
+  // Writes, reads back and deletes a file in each folder. Returns 0 or an errno.
+  int probe();
+  void resume();
+  int64_t oldest_io_ns();
+  bool direct() const { return direct_; }
+
+  Table table;
+  std::atomic<bool> reads_on{true}, writes_on{true};
+  std::atomic<int> last_error{0};
+
+ private:
+  class Watched;
+  Slot pin(const Kind& kind, Key key);
+  bool spend_budget(uint64_t bytes, uint32_t uses);
+  template <class Io>
+  int with_data_file(int folder, const std::string& name, int flags, Io io);
+  int put_record(uint32_t id, const Record* record);
+  int write_slot(uint32_t id, const Record& record, const std::byte* data);
+  void forget(const Slot& slot);
+  bool delete_dead_slabs();
+
+  std::vector<Fd> folders_;
+  std::atomic<bool> direct_;
+  std::atomic<int> read_errors_in_a_row_{0};
+  std::mutex io_mutex_;
+  std::multiset<int64_t> io_started_ns_;
+};
+
+}  // namespace ucm

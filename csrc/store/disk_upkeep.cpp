@@ -1,0 +1,96 @@
+// Whole-tier work on SSD: reopening and clearing.
+#include <fcntl.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "store/disk.h"
+
+namespace ucm {
+
+void DiskTier::restore(const Survey& survey) {
+  // Nobody can join until this returns, so the lock keeps nobody waiting.
+  const Table::Lock lock(table, Table::kPatient);
+  if (!lock) throw_errno("cannot lock the SSD index", ETIMEDOUT);
+
+  std::vector<uint32_t> files(survey.files.size());
+  std::iota(files.begin(), files.end(), 0);
+  std::ranges::sort(files, std::greater{}, [&](uint32_t i) { return survey.files[i].newest_us; });
+  std::vector<uint32_t> slabs(files.size(), kNone);
+  uint64_t room = table.geometry().data_bytes;
+  for (const uint32_t index : files) {
+    const Survey::File& file = survey.files[index];
+    const int folder = folders_[file.lane].get();
+    const uint32_t slots = file.newest_us == 0 ? 0 : std::min(file.slots, file.layout.slots_within(room));
+    if (slots > 0) slabs[index] = table.restore_slab(file.layout, file.lane, slots);
+    if (slabs[index] == kNone) {
+      ::unlinkat(folder, file.layout.name().c_str(), 0);
+      continue;
+    }
+    const uint64_t bytes = file.layout.slot_offset(slots);
+    room -= bytes;
+    if (file.bytes > bytes &&
+        ::ftruncate(open_or_throw(folder, file.layout.name(), O_WRONLY).get(), bytes) != 0) {
+      throw_errno("cannot shorten " + file.layout.name());
+    }
+  }
+
+  // Oldest first, so that the policy sees the pages in the order in which they were last used.
+  std::vector<std::pair<uint64_t, uint32_t>> order;
+  order.reserve(survey.pages.size());
+  for (uint32_t index = 0; index < survey.pages.size(); ++index) {
+    const Survey::Page& page = survey.pages[index];
+    const uint32_t slab = slabs[page.file];
+    if (slab != kNone && page.slot < table.slab(slab).slots) order.emplace_back(page.record.used_us, index);
+  }
+  std::ranges::stable_sort(order, {}, &std::pair<uint64_t, uint32_t>::first);
+  const auto kept = std::span(order).last(std::min<size_t>(order.size(), table.geometry().entries));
+  std::vector<uint32_t> ids(kept.size());
+  const auto page_at = [&](size_t i) -> const Survey::Page& {
+    return survey.pages[kept[std::min(i, kept.size() - 1)].second];
+  };
+  for (size_t i = 0; i < kept.size(); ++i) {
+    __builtin_prefetch(&page_at(i + 32));
+    table.prefetch_bucket(page_at(i + 16).record.key);
+    ids[i] = table.restore_entry(slabs[page_at(i).file], page_at(i).slot, page_at(i).record);
+  }
+  for (size_t i = 0; i < kept.size(); ++i) {
+    const Key wanted = page_at(i).record.parent;
+    if (!wanted || table.entry(ids[i]).state != EntryState::kLive) continue;
+    const bool follows = i > 0 && page_at(i - 1).record.key == wanted &&
+                         table.entry(ids[i - 1]).state == EntryState::kLive &&
+                         table.entry(ids[i - 1]).size_class == table.entry(ids[i]).size_class;
+    const uint32_t parent = follows ? ids[i - 1] : table.find(table.kind_of(ids[i]), wanted);
+    if (parent != kNone) table.policy().adopt(ids[i], parent);
+  }
+  table.finish_restore();
+}
+
+uint64_t DiskTier::clear(std::optional<uint32_t> space) {
+  std::vector<uint32_t> ids;
+  const auto locked = [&](auto step) {
+    const Table::Lock lock(table, Table::kPatient);
+    if (!lock) throw_errno("another process keeps the SSD tier locked", ETIMEDOUT);
+    step();
+  };
+  locked([&] {
+    table.maintain();
+    ids = table.live_entries();
+    std::erase_if(ids, [&](uint32_t id) {
+      return table.entry(id).pins != 0 || (space && table.entry(id).space != *space);
+    });
+    table.pin(ids);  // so that no slot is reused before its record is erased
+    for (const uint32_t id : ids) table.discard(id);
+  });
+  int error = 0;
+  for (const uint32_t id : ids) {
+    if (const int failed = put_record(id, nullptr); failed != 0 && failed != ENOENT) error = failed;
+  }
+  table.unpin(ids);
+  locked([&] { table.release_empty_slabs(); });
+  if (!delete_dead_slabs() && error == 0) error = last_error;
+  if (error != 0) throw_errno("cannot clear the SSD tier", error);
+  return ids.size();
+}
+
+}  // namespace ucm

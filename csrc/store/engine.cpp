@@ -1,0 +1,101 @@
+#include "store/engine.h"
+
+#include <algorithm>
+#include <thread>
+
+namespace ucm {
+namespace {
+
+void pause_briefly() { std::this_thread::sleep_for(std::chrono::microseconds(500)); }
+
+// Some pages of a lease, with no pins.
+Lease unpinned_copy(const Lease& lease, size_t begin, size_t end) {
+  const Pages& pages = lease.pages;
+  const auto keys = pages.keys.begin();
+  return {lease.host, {pages.shelf, {keys + begin, keys + end}, pages.parent_of(begin)}};
+}
+
+}  // namespace
+
+Engine::Engine(std::shared_ptr<HostTier> tier, size_t io_threads)
+    : host(std::move(tier)), readers_(std::make_shared<Workers>("ucm-read", io_threads)) {}
+
+Engine::Disk Engine::disk() {
+  std::lock_guard guard(disk_mutex_);
+  return disk_;
+}
+
+void Engine::set_disk(std::shared_ptr<DiskTier> tier) {
+  drop_queued_writes();
+  Disk next{tier, tier ? std::make_shared<WriteBehind>(host, tier) : nullptr};
+  std::lock_guard guard(disk_mutex_);
+  std::swap(disk_, next);
+}
+
+std::vector<Tier> Engine::locate(const Pages& pages) {
+  std::vector<Tier> tiers(pages.keys.size(), Tier::kAbsent);
+  std::vector<uint32_t> ids(pages.keys.size());
+  if (const Table::Lock lock(host->table); lock) {
+    host->table.find_all(pages.shelf.kind, pages.keys, ids.data());
+    for (size_t i = 0; i < ids.size(); ++i) {
+      if (ids[i] != kNone && host->table.has_parts(ids[i], pages.shelf.parts())) tiers[i] = Tier::kHost;
+    }
+  }
+  const auto tier = disk().tier;
+  if (tier && std::ranges::count(tiers, Tier::kAbsent) > 0) {
+    tier->locate(pages.shelf.kind, pages.keys, tiers.data());
+  }
+  return tiers;
+}
+
+Reservation Engine::reserve(Pages pages, Tier origin, int64_t wait_ns) {
+  Reservation reservation(host, std::move(pages), origin);
+  const int64_t deadline = now_ns() + wait_ns;
+  const auto writes = disk().writes;
+  for (;; pause_briefly()) {
+    const bool room_is_coming = writes && writes->holds_pins() && now_ns() < deadline;
+    if (reservation.extend() || !room_is_coming) break;
+  }
+  if (origin == Tier::kHost) {
+    host->table.counters.dropped_writes += reservation.claims.size() - reservation.held;
+  }
+  return reservation;
+}
+
+void Engine::write_behind(const Reservation& reservation) {
+  const auto writes = disk().writes;
+  if (!writes) return;
+  Lease lease = unpinned_copy(reservation.lease, 0, reservation.held);
+  for (size_t i = 0; i < reservation.held; ++i) {
+    if ((lease.ids[i] = reservation.lease.ids[i]) != kNone) host->table.pin_again(lease.ids[i]);
+  }
+  writes->push(std::move(lease), false);
+}
+
+void Engine::mark_used(Lease& lease) {
+  lease.mark_used();
+  const auto writes = disk().writes;
+  if (!writes) return;
+  const auto ids = lease.ids.begin();
+  const auto first = std::ranges::find_if(lease.ids, [](uint32_t id) { return id != kNone; });
+  writes->push(unpinned_copy(lease, first - ids, std::find(first, lease.ids.end(), kNone) - ids), true);
+}
+
+std::unique_ptr<Staging> Engine::stage(Pages pages) {
+  return std::make_unique<Staging>(host, disk().tier, readers_, std::move(pages));
+}
+
+bool Engine::flush(int64_t timeout_ns) {
+  const auto writes = disk().writes;
+  const int64_t deadline = now_ns() + timeout_ns;
+  for (; writes && writes->backlog() > 0; pause_briefly()) {
+    if (now_ns() >= deadline) return false;
+  }
+  return true;
+}
+
+void Engine::drop_queued_writes() {
+  if (const auto writes = disk().writes) writes->drop_queued();
+}
+
+}  // namespace ucm

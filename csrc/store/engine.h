@@ -1,0 +1,43 @@
+// One process's handle on the local tiers. The SSD tier may come and go while it is open.
+#pragma once
+
+#include "store/staging.h"
+#include "store/write_behind.h"
+
+namespace ucm {
+
+class Engine {
+ public:
+  Engine(std::shared_ptr<HostTier> host, size_t io_threads);
+
+  // Null detaches. Writes queued for the old tier are given up.
+  void set_disk(std::shared_ptr<DiskTier> disk);
+
+  // The nearest tier that has each page. A page on its way into RAM from SSD counts as kDisk.
+  std::vector<Tier> locate(const Pages& pages);
+  // While write-behind pins the room that is needed, waits for it for up to `wait_ns`.
+  Reservation reserve(Pages pages, Tier origin, int64_t wait_ns);
+  // Queues what a published reservation holds for the SSD. Its own pins stay.
+  void write_behind(const Reservation& reservation);
+  void mark_used(Lease& lease);
+  std::unique_ptr<Staging> stage(Pages pages);
+
+  // Waits for write-behind. False if some is left at the timeout.
+  bool flush(int64_t timeout_ns);
+  void drop_queued_writes();
+
+  const std::shared_ptr<HostTier> host;
+
+ private:
+  struct Disk {
+    std::shared_ptr<DiskTier> tier;
+    std::shared_ptr<WriteBehind> writes;
+  };
+  Disk disk();
+
+  std::mutex disk_mutex_;
+  Disk disk_;
+  std::shared_ptr<Workers> readers_;
+};
+
+}  // namespace ucm

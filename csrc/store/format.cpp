@@ -1,0 +1,83 @@
+#include "store/format.h"
+
+#include <algorithm>
+#include <cinttypes>
+#include <cstdio>
+#include <cstring>
+
+namespace ucm {
+namespace {
+
+constexpr uint32_t kTrailerMagic = 0x4D4355u | kFormatVersion << 24;
+
+uint64_t checksum(const std::byte* payload, uint32_t part_bytes, const Trailer& trailer) {
+  return hash64(&trailer, offsetof(Trailer, checksum), hash64(payload, part_bytes, 0));
+}
+
+Trailer trailer_of(const std::byte* part, uint32_t part_bytes) {
+  Trailer trailer;
+  std::memcpy(&trailer, part + part_bytes, sizeof trailer);
+  return trailer;
+}
+
+}  // namespace
+
+void seal_part(std::byte* part, uint32_t part_bytes, Key key, uint32_t number) {
+  Trailer trailer{key, number, kTrailerMagic, 0};
+  trailer.checksum = checksum(part, part_bytes, trailer);
+  std::memcpy(part + part_bytes, &trailer, sizeof trailer);
+  // The padding reaches the SSD, and must not carry what the slot held before.
+  const uint64_t end = uint64_t{part_bytes} + sizeof trailer;
+  std::memset(part + end, 0, align_up(end) - end);
+}
+
+bool part_is_sound(const std::byte* part, uint32_t part_bytes, Key key, uint32_t number) {
+  const Trailer trailer = trailer_of(part, part_bytes);
+  return trailer.key == key && trailer.part == number && trailer.magic == kTrailerMagic &&
+         trailer.checksum == checksum(part, part_bytes, trailer);
+}
+
+bool payload_matches(const std::byte* part, uint32_t part_bytes, const std::byte* payload) {
+  const Trailer trailer = trailer_of(part, part_bytes);
+  return trailer.checksum == checksum(payload, part_bytes, trailer);
+}
+
+void Record::seal(uint64_t generation, uint32_t slot) {
+  version = kFormatVersion;
+  checksum = hash64(this, offsetof(Record, checksum), generation + slot);
+}
+
+bool Record::is_sound(uint64_t generation, uint32_t slot) const {
+  return version == kFormatVersion &&
+         checksum == hash64(this, offsetof(Record, checksum), generation + slot);
+}
+
+std::optional<SlabFile> SlabFile::parse(const std::string& name) {
+  SlabFile file;
+  const int fields = std::sscanf(name.c_str(), "%16" SCNx64 "-%10ux%2ux%7u", &file.generation,
+                                 &file.shape.part_bytes, &file.shape.parts, &file.records);
+  const bool valid = fields == 4 && file.shape.valid() && file.records - 1 < kMaxRecords;
+  if (!valid || file.name() != name) return std::nullopt;
+  return file;
+}
+
+SlabFile SlabFile::fitting(Shape shape, uint64_t bytes) {
+  const uint64_t most = bytes / (shape.slot_bytes() + sizeof(Record));
+  SlabFile file{0, shape, static_cast<uint32_t>(std::min<uint64_t>(most, kMaxRecords))};
+  while (file.records > 0 && file.slot_offset(file.records) > bytes) --file.records;
+  return file;
+}
+
+std::string SlabFile::name() const {
+  char text[64];
+  std::snprintf(text, sizeof text, "%016" PRIx64 "-%ux%ux%u.slab", generation, shape.part_bytes,
+                shape.parts, records);
+  return text;
+}
+
+uint32_t SlabFile::slots_within(uint64_t bytes) const {
+  if (bytes < slot_offset(0)) return 0;
+  return std::min<uint64_t>(records, (bytes - slot_offset(0)) / shape.slot_bytes());
+}
+
+}  // namespace ucm

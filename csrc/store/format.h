@@ -1,0 +1,87 @@
+// The stored formats, version 1. Integers are little-endian.
+//
+// A part, in RAM, on SSD and in the remote tier:
+//   | payload: part_bytes | Trailer: 32 | padding to 4096 (not sent to the remote tier) |
+// A slot is the parts of one page, one after another. A slab file on SSD:
+//   | `records` Records of 64, padded to 4096 | slot 0 | slot 1 | ...
+#pragma once
+
+#include <bit>
+#include <optional>
+
+#include "store/base.h"
+#include "store/hash.h"
+
+namespace ucm {
+
+static_assert(std::endian::native == std::endian::little);
+
+constexpr uint32_t kFormatVersion = 1;
+constexpr uint32_t kMaxParts = 64;
+
+struct Trailer {
+  Key key;
+  uint32_t part;      // global part number
+  uint32_t magic;     // "UCM" and the format version
+  uint64_t checksum;  // of the payload and the fields above
+};
+static_assert(sizeof(Trailer) == 32);
+
+// The size class of a page.
+struct Shape {
+  uint32_t part_bytes = 0;
+  uint32_t parts = 0;
+  bool operator==(const Shape&) const = default;
+  bool valid() const { return part_bytes - 1 < (1u << 31) - 1 && parts - 1 < kMaxParts; }
+  uint64_t stride() const { return align_up(uint64_t{part_bytes} + sizeof(Trailer)); }
+  uint64_t slot_bytes() const { return stride() * parts; }
+  uint64_t all_parts() const { return bit_run(0, parts); }
+};
+
+// What names a page in a tier, beside its key.
+struct Kind {
+  Shape shape;
+  uint32_t first_part = 0;
+  uint32_t space = 0;  // the namespace's tag, for counting and clearing
+};
+
+void seal_part(std::byte* part, uint32_t part_bytes, Key key, uint32_t number);
+bool part_is_sound(const std::byte* part, uint32_t part_bytes, Key key, uint32_t number);
+// Whether `payload`, held elsewhere, has the checksum in the trailer of `part`.
+bool payload_matches(const std::byte* part, uint32_t part_bytes, const std::byte* payload);
+
+// Says which page a slot on SSD holds. It is written after the slot.
+struct Record {
+  Key key;
+  Key parent;        // zero for none
+  uint64_t used_us;  // wall-clock time of the last write or hit
+  uint32_t space;
+  uint16_t first_part;
+  uint8_t uses;
+  uint8_t version;
+  uint64_t reserved;
+  uint64_t checksum;  // of the above, seeded with the slab's generation and the slot
+
+  void seal(uint64_t generation, uint32_t slot);
+  bool is_sound(uint64_t generation, uint32_t slot) const;
+};
+static_assert(sizeof(Record) == 64);
+
+// A slab file is described by its name: GENERATION-PARTBYTESxPARTSxRECORDS.slab
+struct SlabFile {
+  static constexpr uint32_t kMaxRecords = 1u << 22;
+  uint64_t generation = 0;
+  Shape shape;
+  uint32_t records = 0;
+
+  static std::optional<SlabFile> parse(const std::string& name);
+  // The largest layout that takes at most `bytes`.
+  static SlabFile fitting(Shape shape, uint64_t bytes);
+  std::string name() const;
+  uint64_t slot_offset(uint32_t slot) const {
+    return align_up(uint64_t{records} * sizeof(Record)) + slot * shape.slot_bytes();
+  }
+  uint32_t slots_within(uint64_t bytes) const;
+};
+
+}  // namespace ucm

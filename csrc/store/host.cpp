@@ -1,0 +1,235 @@
+#include "store/host.h"
+
+#include <fcntl.h>
+#include <sched.h>
+
+#include <algorithm>
+
+namespace ucm {
+namespace {
+
+size_t hashing_helpers() {
+  cpu_set_t allowed;
+  const int cores = ::sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
+  return std::clamp(cores, 1, 4) - 1;
+}
+
+}  // namespace
+
+uint64_t HostTier::pages_bytes(const Geometry& g) {
+  const uint64_t chunks = (g.slabs + g.slabs_per_chunk - 1) / g.slabs_per_chunk;
+  return chunks * kScratchBytes + g.slabs * g.slab_bytes;
+}
+
+HostTier::HostTier(int folder, const std::string& index_name, const std::string& pages_name)
+    : table(folder, index_name),
+      file_(open_or_throw(folder, pages_name, O_RDWR)),
+      memory(file_.get(), pages_bytes(table.geometry())),
+      hashers("ucm-hash", hashing_helpers()) {
+  if (file_size(file_.get()) != memory.size()) throw_errno(pages_name + " has the wrong size", EBADMSG);
+  const Geometry& g = table.geometry();
+  for (uint64_t slab = 0; slab < g.slabs; ++slab) {
+    slab_offsets_.push_back((slab / g.slabs_per_chunk + 1) * kScratchBytes + slab * g.slab_bytes);
+  }
+  memory.interleave();
+}
+
+void HostTier::reserve_memory() {
+  if (const int error = reserve_space(file_.get(), memory.size())) {
+    throw_errno("cannot reserve the host tier", error);
+  }
+}
+
+void HostTier::absorb(HostTier& old) {
+  // Nobody else is attached to either table, so these locks keep nobody waiting.
+  const Table::Lock old_lock(old.table, Table::kPatient), lock(table, Table::kPatient);
+  if (!old_lock || !lock) return;
+  std::vector<uint32_t> order = old.table.live_entries();
+  const uint32_t now = old.table.header().clock;
+  std::ranges::stable_sort(order, std::greater{},
+                           [&](uint32_t id) { return now - old.table.entry(id).stamp; });
+  const auto move_in = [&](uint32_t id) {
+    const Entry& from = old.table.entry(id);
+    const Kind kind = old.table.kind_of(id);
+    const uint32_t old_parent = old.table.policy().parent(id);
+    const uint32_t parent = old_parent == kNone ? kNone : table.find(kind, old.table.entry(old_parent).key);
+    if (old_parent != kNone && parent == kNone) return;  // its head did not fit
+    ++table.header().clock;
+    table.pin({&parent, 1});
+    const uint32_t to = table.insert(kind, from.key, parent, old.table.policy().uses(id));
+    table.unpin({&parent, 1});
+    if (to == kNone) return;
+    // Through the file, not the mapping: a lack of memory is then an error and not a SIGBUS.
+    const bool copied = write_all(file_.get(), old.slot(id), kind.shape.slot_bytes(), offset(to)) == 0;
+    copied ? table.settle(to, 0, from.ready) : table.discard(to);
+  };
+  std::vector<bool> visited(old.table.geometry().entries);
+  for (const uint32_t page : order) {
+    std::vector<uint32_t> chain;
+    for (uint32_t id = page; id != kNone && !visited[id]; id = old.table.policy().parent(id)) {
+      visited[id] = true;
+      chain.push_back(id);
+    }
+    std::for_each(chain.rbegin(), chain.rend(), [&](uint32_t id) {
+      move_in(id);
+      ::fallocate(old.file_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, old.offset(id),
+                  old.table.kind_of(id).shape.slot_bytes());
+    });
+  }
+}
+
+uint64_t HostTier::clear(std::optional<uint32_t> space) {
+  const Table::Lock lock(table, Table::kPatient);
+  if (!lock) throw_errno("another process keeps the host tier locked", ETIMEDOUT);
+  table.maintain();
+  uint64_t dropped = 0;
+  for (const uint32_t id : table.live_entries()) {
+    if (table.entry(id).pins != 0 || (space && table.entry(id).space != *space)) continue;
+    table.discard(id);
+    ++dropped;
+  }
+  table.release_empty_slabs();
+  return dropped;
+}
+
+Lease::Lease(std::shared_ptr<HostTier> tier, Pages wanted)
+    : host(std::move(tier)),
+      pages(std::move(wanted)),
+      ids(pages.keys.size(), kNone),
+      origins(pages.keys.size(), Tier::kAbsent) {}
+
+Lease Lease::lookup(std::shared_ptr<HostTier> host, Pages pages, bool leading) {
+  Lease lease(std::move(host), std::move(pages));
+  Table& table = lease.host->table;
+  const Table::Lock lock(table);
+  if (!lock) return lease;
+  table.find_all(lease.pages.shelf.kind, lease.pages.keys, lease.ids.data());
+  const uint64_t parts = lease.pages.shelf.parts();
+  bool broken = false;
+  for (uint32_t& id : lease.ids) {
+    if (broken || id == kNone || !table.has_parts(id, parts)) {
+      id = kNone;
+      broken = leading;
+    }
+  }
+  table.pin(lease.ids);
+  for (size_t i = 0; i < lease.ids.size(); ++i) {
+    if (lease.ids[i] != kNone) lease.origins[i] = table.entry(lease.ids[i]).origin;
+  }
+  return lease;
+}
+
+void Lease::mark_used() {
+  Table& table = host->table;
+  const Table::Lock lock(table);
+  if (!lock) return;
+  for (const uint32_t id : ids) {
+    if (id == kNone || table.entry(id).state != EntryState::kLive) continue;
+    table.touch(id);
+    table.entry(id).origin = Tier::kHost;
+    if (!std::exchange(table.entry(id).counted, false)) table.policy().use(id);
+  }
+}
+
+void Lease::keep(size_t begin, size_t end) {
+  if (ids.empty()) return;
+  end = std::min(end, ids.size());
+  for (const auto outside : {std::span(ids).first(std::min(begin, end)), std::span(ids).subspan(end)}) {
+    host->table.unpin(outside);
+    std::ranges::fill(outside, kNone);
+  }
+}
+
+Reservation::Reservation(std::shared_ptr<HostTier> host, Pages pages, Tier origin)
+    : lease(std::move(host), std::move(pages)), claims(lease.ids.size()), origin_(origin) {}
+
+bool Reservation::extend() {
+  Table& table = lease.host->table;
+  const Pages& pages = lease.pages;
+  const Kind& kind = pages.shelf.kind;
+  if (held == claims.size()) return true;
+  const Table::Lock lock(table);
+  if (!lock) return false;
+
+  // Pin all that exists first, or making room for one page could evict a later one.
+  const auto rest = std::span(lease.ids).subspan(held);
+  table.find_all(kind, std::span(pages.keys).subspan(held), rest.data());
+  table.pin(rest);
+  const uint32_t anchor = pages.parent_of(held) ? table.find(kind, pages.parent_of(held)) : kNone;
+  table.pin({&anchor, 1});
+  for (uint32_t parent = anchor; held < claims.size(); ++held) {
+    uint32_t& id = lease.ids[held];
+    if (id == kNone) {
+      id = table.find(kind, pages.keys[held]);  // a key may repeat within a batch
+      const bool is_new = id == kNone;
+      if (is_new) id = table.insert(kind, pages.keys[held], parent, 0);
+      if (id == kNone) break;
+      table.pin({&id, 1});
+      if (is_new) table.entry(id).counted = origin_ != Tier::kHost && table.policy().uses(id) > 0;
+    } else if (parent != kNone) {
+      table.policy().adopt(id, parent);
+    }
+    claims[held] = table.claim(id, pages.shelf.parts());
+    if (claims[held] != 0) table.entry(id).origin = origin_;
+    if (pages.shelf.chained) parent = id;
+  }
+  table.unpin({&anchor, 1});
+  lease.keep(0, held);
+  return held == claims.size();
+}
+
+size_t Reservation::publish(bool verify) {
+  const Kind& kind = lease.pages.shelf.kind;
+  std::vector<std::pair<uint32_t, uint32_t>> work;
+  for (size_t page = 0; page < held; ++page) {
+    for (uint64_t parts = claims[page]; parts != 0; parts &= parts - 1) {
+      work.emplace_back(page, std::countr_zero(parts));
+    }
+  }
+  std::atomic<size_t> unsound{0};
+  // Last written first: those bytes are the likeliest to be in the processor's cache.
+  const auto finish_part = [&](size_t index) {
+    const auto [page, part] = work[work.size() - 1 - index];
+    std::byte* data = lease.host->slot(lease.ids[page]) + part * kind.shape.stride();
+    const Key key = lease.pages.keys[page];
+    if (!verify) seal_part(data, kind.shape.part_bytes, key, kind.first_part + part);
+    const bool sound = !verify || part_is_sound(data, kind.shape.part_bytes, key, kind.first_part + part);
+    lease.host->table.settle(lease.ids[page], 1ull << part, uint64_t{sound} << part);
+    unsound += !sound;
+  };
+  constexpr uint64_t kWorthThreadsBytes = 1 << 20;
+  if (work.size() * kind.shape.part_bytes > kWorthThreadsBytes) {
+    lease.host->hashers.for_each(work.size(), finish_part);
+  } else {
+    for (size_t index = 0; index < work.size(); ++index) finish_part(index);
+  }
+  std::ranges::fill(claims, 0);
+  lease.host->table.counters.written_bytes += (work.size() - unsound) * kind.shape.part_bytes;
+  if (unsound > 0) discard_empty(lease.host->table, lease.ids);
+  return unsound;
+}
+
+void Reservation::abort() {
+  bool gave_up = false;
+  for (size_t page = 0; page < claims.size(); ++page) {
+    if (claims[page] == 0) continue;
+    lease.host->table.settle(lease.ids[page], std::exchange(claims[page], 0), 0);
+    gave_up = true;
+  }
+  if (gave_up) discard_empty(lease.host->table, lease.ids);
+  lease.release();
+}
+
+void discard_empty(Table& table, std::span<const uint32_t> ids) {
+  const auto is_empty = [&](uint32_t id) {
+    return id != kNone && table.entry(id).claimed == 0 && table.entry(id).ready == 0;
+  };
+  if (std::ranges::none_of(ids, is_empty)) return;
+  const Table::Lock lock(table);
+  if (!lock) return;  // eviction will find them
+  for (const uint32_t id : ids) {
+    if (is_empty(id)) table.discard(id);
+  }
+}
+
+}  // namespace ucm

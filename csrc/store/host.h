@@ -1,0 +1,105 @@
+// The host tier: slots in one shared mapping, pinned to read and claimed to write.
+#pragma once
+
+#include "store/table.h"
+#include "store/workers.h"
+
+namespace ucm {
+
+// One rank's view of one pool in one namespace.
+struct Shelf {
+  Kind kind;
+  Key salt;
+  uint32_t begin = 0, count = 1;  // this rank's parts, counted within the page
+  bool chained = true;
+  uint64_t parts() const { return bit_run(begin, count); }
+};
+
+// Pages of one shelf, in prefix order.
+struct Pages {
+  Shelf shelf;
+  std::vector<Key> keys;
+  Key parent;  // the page before the first, or zero
+  Key parent_of(size_t i) const { return !shelf.chained ? Key{} : i > 0 ? keys[i - 1] : parent; }
+};
+
+class HostTier {
+ public:
+  // Each chunk starts with a page for every owner, for testing the copy path.
+  static constexpr uint64_t kScratchBytes = kMaxOwners * kAlignment;
+  static uint64_t pages_bytes(const Geometry& geometry);
+
+  HostTier(int folder, const std::string& index_name, const std::string& pages_name);
+
+  // Backs the whole file with memory, spread over the NUMA nodes.
+  void reserve_memory();
+  // Moves in what fits of a tier that nobody else uses, freeing its memory on the way.
+  void absorb(HostTier& old);
+  // Drops unpinned pages, of one namespace or all. Returns how many.
+  uint64_t clear(std::optional<uint32_t> space);
+
+  uint64_t offset(uint32_t id) const {
+    const Entry& e = table.entry(id);
+    return slab_offsets_[e.slab] + e.slot * table.slab(e.slab).file.shape.slot_bytes();
+  }
+  std::byte* slot(uint32_t id) const { return memory.data() + offset(id); }
+
+  Table table;
+
+ private:
+  Fd file_;
+  std::vector<uint64_t> slab_offsets_;
+
+ public:
+  Mapping memory;
+  Workers hashers;
+};
+
+// Pins on some pages; kNone stands for a page that is not held. Not for two threads at once.
+class Lease {
+ public:
+  Lease(std::shared_ptr<HostTier> host, Pages pages);
+  Lease(Lease&&) = default;
+  ~Lease() { release(); }
+
+  // Pins the pages whose parts are ready: the leading run, or else all of them.
+  static Lease lookup(std::shared_ptr<HostTier> host, Pages pages, bool leading);
+
+  // Tells the policy that a request hit these pages.
+  void mark_used();
+  // Lets go of all but the pages in [begin, end).
+  void keep(size_t begin, size_t end);
+  void release() { keep(0, 0); }
+
+  std::shared_ptr<HostTier> host;
+  Pages pages;
+  std::vector<uint32_t> ids;
+  std::vector<Tier> origins;
+};
+
+// A lease with the sole right to fill the parts in `claims`. What is not published is given up.
+class Reservation {
+ public:
+  Reservation(std::shared_ptr<HostTier> host, Pages pages, Tier origin);
+  Reservation(Reservation&&) = default;
+  ~Reservation() { abort(); }
+
+  // Takes the pages that are not held yet, in order, until there is no room. True if all are held.
+  bool extend();
+  // Checksums the claimed parts, or checks the trailers they came with, and makes them visible.
+  // Returns how many parts were not sound.
+  size_t publish(bool verify);
+  void abort();
+
+  Lease lease;
+  std::vector<uint64_t> claims;
+  size_t held = 0;
+
+ private:
+  Tier origin_;
+};
+
+// Frees the entries among pinned `ids` that ended up with no part, filled or being filled.
+void discard_empty(Table& table, std::span<const uint32_t> ids);
+
+}  // namespace ucm

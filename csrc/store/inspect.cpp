@@ -1,0 +1,102 @@
+#include "store/inspect.h"
+
+#include <fcntl.h>
+
+namespace ucm {
+namespace {
+
+bool slot_is_sound(const std::byte* slot, const Kind& kind, Key key, uint64_t parts) {
+  for (parts &= kind.shape.all_parts(); parts != 0; parts &= parts - 1) {
+    const uint32_t part = std::countr_zero(parts);
+    const std::byte* data = slot + part * kind.shape.stride();
+    if (!part_is_sound(data, kind.shape.part_bytes, key, kind.first_part + part)) return false;
+  }
+  return true;
+}
+
+// A running server may have reused the slot since the survey; that is no fault.
+bool still_recorded(int folder, const SlabFile& layout, const Survey::Page& page) {
+  const Fd fd = open_in(folder, layout.name(), O_RDONLY);
+  if (!fd) return errno != ENOENT;
+  Record now;
+  if (read_all(fd.get(), &now, sizeof now, page.slot * sizeof(Record)) != 0) return true;
+  return now.checksum == page.record.checksum;
+}
+
+void add(Usage& usage, uint32_t space, Shape shape) {
+  auto& [pages, bytes] = usage[space];
+  ++pages;
+  bytes += shape.slot_bytes();
+}
+
+}  // namespace
+
+Usage usage(Table& table) {
+  const Table::Lock lock(table, Table::kPatient);
+  if (!lock) throw_errno("another process keeps the index locked", ETIMEDOUT);
+  Usage found;
+  for (const uint32_t id : table.live_entries()) add(found, table.entry(id).space, table.kind_of(id).shape);
+  return found;
+}
+
+Usage usage(const Survey& survey) {
+  Usage found;
+  for (const auto& page : survey.pages) add(found, page.record.space, survey.files[page.file].layout.shape);
+  return found;
+}
+
+Checked check_host(HostTier& host, uint32_t begin, uint32_t end, bool repair) {
+  Table& table = host.table;
+  std::vector<uint32_t> ids;
+  std::vector<Key> keys;
+  {
+    const Table::Lock lock(table, Table::kPatient);
+    if (!lock) throw_errno("another process keeps the host tier locked", ETIMEDOUT);
+    for (uint32_t id = begin; id < std::min(end, table.header().entries_touched); ++id) {
+      if (table.entry(id).state != EntryState::kLive) continue;
+      ids.push_back(id);
+      keys.push_back(table.entry(id).key);
+    }
+    table.pin(ids);
+  }
+  Checked checked;
+  for (size_t i = 0; i < ids.size(); ++i) {
+    const Kind kind = table.kind_of(ids[i]);
+    ++checked.pages;
+    checked.bytes += kind.shape.slot_bytes();
+    if (slot_is_sound(host.slot(ids[i]), kind, keys[i], table.entry(ids[i]).ready)) continue;
+    ++checked.bad;
+    if (!repair) continue;
+    if (const Table::Lock lock(table, Table::kPatient); lock) table.discard(ids[i]);
+  }
+  table.unpin(ids);
+  return checked;
+}
+
+Checked check_disk(const Survey& survey, const std::vector<int>& folders, size_t begin, size_t end,
+                   DiskTier* repair) {
+  Checked checked;
+  std::optional<Mapping> buffer;
+  for (size_t index = begin; index < std::min(end, survey.pages.size()); ++index) {
+    const Survey::Page& page = survey.pages[index];
+    const Survey::File& file = survey.files[page.file];
+    const int folder = folders.at(file.lane);
+    const Kind kind{file.layout.shape, page.record.first_part, page.record.space};
+    const uint64_t bytes = kind.shape.slot_bytes();
+    if (!buffer || buffer->size() < bytes) buffer.emplace(-1, bytes);
+    const auto read_with = [&](int flags) {
+      const Fd fd = open_in(folder, file.layout.name(), flags);
+      return fd && read_all(fd.get(), buffer->data(), bytes, file.layout.slot_offset(page.slot)) == 0;
+    };
+    const bool sound = (read_with(O_RDONLY | O_DIRECT) || read_with(O_RDONLY)) &&
+                       slot_is_sound(buffer->data(), kind, page.record.key, ~0ull);
+    ++checked.pages;
+    checked.bytes += bytes;
+    if (sound || !still_recorded(folder, file.layout, page)) continue;
+    ++checked.bad;
+    if (repair) repair->drop(kind, page.record.key);
+  }
+  return checked;
+}
+
+}  // namespace ucm

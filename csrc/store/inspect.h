@@ -1,0 +1,26 @@
+// Counting and checking what the tiers hold, for the command line.
+#pragma once
+
+#include <map>
+
+#include "store/disk.h"
+#include "store/host.h"
+
+namespace ucm {
+
+// By namespace tag: pages and bytes.
+using Usage = std::map<uint32_t, std::pair<uint64_t, uint64_t>>;
+Usage usage(Table& table);
+Usage usage(const Survey& survey);
+
+struct Checked {
+  uint64_t pages = 0, bad = 0, bytes = 0;
+};
+
+// Checks the entries with ids in [begin, end). `repair` drops the bad ones.
+Checked check_host(HostTier& host, uint32_t begin, uint32_t end, bool repair);
+// Checks the survey's pages in [begin, end). The bad ones are dropped through `repair`, if given.
+Checked check_disk(const Survey& survey, const std::vector<int>& folders, size_t begin, size_t end,
+                   DiskTier* repair);
+
+}  // namespace ucm

@@ -1,0 +1,35 @@
+// Brings pages from SSD into RAM for one request, and pins them there.
+#pragma once
+
+#include "store/disk.h"
+#include "store/host.h"
+
+namespace ucm {
+
+// Why staging fell short.
+enum class Shortfall : uint8_t { kNothing, kNoRoom, kGone, kCorrupt, kIoError, kAbandoned };
+
+class Staging {
+ public:
+  // Claims slots for what RAM lacks and starts the reads. Waits for no I/O.
+  Staging(std::shared_ptr<HostTier> host, std::shared_ptr<DiskTier> disk, std::shared_ptr<Workers> readers, Pages pages);
+  Staging(const Staging&) = delete;
+  ~Staging() { release(); }
+
+  // True once this job's reads have ended, and so have those of others on the same pages.
+  bool done();
+  Shortfall shortfall() const;
+  // Stops reading. Slots with a read under way stay owned until it returns; `stalled` also hides
+  // them, so that the recomputed pages can be stored elsewhere.
+  void cancel(bool stalled);
+  void release();
+
+ private:
+  struct Reads;
+  Reservation reservation_;
+  std::shared_ptr<Reads> reads_;
+  size_t ready_ = 0;  // leading pages known to be whole
+  bool released_ = false;
+};
+
+}  // namespace ucm

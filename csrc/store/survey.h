@@ -1,0 +1,31 @@
+// What the SSD folders hold, read from file names and records alone. It changes nothing, so it is
+// safe beside running servers.
+#pragma once
+
+#include <vector>
+
+#include "store/format.h"
+
+namespace ucm {
+
+struct Survey {
+  struct File {
+    SlabFile layout;
+    uint32_t lane;
+    uint32_t slots;  // that lie within the file
+    uint64_t bytes;
+    uint64_t newest_us;
+  };
+  struct Page {
+    Record record;
+    uint32_t file;
+    uint32_t slot;
+  };
+
+  explicit Survey(const std::vector<int>& folders);
+
+  std::vector<File> files;
+  std::vector<Page> pages;
+};
+
+}  // namespace ucm

@@ -1,0 +1,284 @@
+// Opening, locking, finding and pinning.
+#include "store/table.h"
+
+#include <fcntl.h>
+
+#include <thread>
+
+namespace ucm {
+namespace {
+
+constexpr uint64_t kMagic = 0x5845444E494D4355;  // "UCMINDEX"
+constexpr auto kRelaxed = std::memory_order_relaxed;
+
+struct Offsets {
+  explicit Offsets(const Geometry& geometry)
+      : bucket_count(uint64_t{geometry.entries} * 2),
+        slabs(align_up(sizeof(Header), 64)),
+        entries(slabs + align_up(geometry.slabs * sizeof(Slab), 64)),
+        buckets(entries + geometry.entries * sizeof(Entry)),
+        policy(buckets + align_up(bucket_count * sizeof(uint32_t), 64)),
+        end(align_up(policy + Policy::bytes(geometry.entries))) {}
+  uint64_t bucket_count, slabs, entries, buckets, policy, end;
+};
+
+uint64_t header_checksum(const Header& header) {
+  return hash64(&header, offsetof(Header, checksum), 0);
+}
+
+bool plausible(const Geometry& g) {
+  return g.entries - 1 < 1u << 28 && g.slabs - 1 < 0xFFFF && g.lanes <= kMaxLanes &&
+         g.slab_bytes - 1 < 1ull << 46 && (g.lanes > 0 || g.slabs_per_chunk - 1 < g.slabs);
+}
+
+Geometry require_geometry(int folder, const std::string& name) {
+  const auto geometry = Table::peek(folder, name);
+  if (!geometry) throw_errno(name + " is not a ucm index", EBADMSG);
+  return *geometry;
+}
+
+}  // namespace
+
+uint64_t Table::file_bytes(const Geometry& geometry) { return Offsets(geometry).end; }
+
+void Table::create(int folder, const std::string& name, const Geometry& geometry) {
+  if (!plausible(geometry)) throw_errno("impossible geometry for " + name, EINVAL);
+  const Fd fd = open_or_throw(folder, name, O_RDWR | O_CREAT | O_EXCL);
+  const auto header = std::make_unique<Header>();
+  header->magic = kMagic;
+  header->version = kFormatVersion;
+  header->geometry = geometry;
+  header->checksum = header_checksum(*header);
+  int error = reserve_space(fd.get(), file_bytes(geometry));
+  if (error == 0) error = write_all(fd.get(), header.get(), sizeof(Header), 0);
+  if (error != 0) throw_errno("cannot make " + name, error);
+}
+
+std::optional<Geometry> Table::peek(int folder, const std::string& name) {
+  const Fd fd = open_in(folder, name, O_RDONLY);
+  if (!fd && errno != ENOENT) throw_errno("cannot open " + name);
+  const auto header = std::make_unique<Header>();
+  const bool whole = fd && read_all(fd.get(), header.get(), sizeof(Header), 0) == 0 &&
+                     header->magic == kMagic && header->version == kFormatVersion &&
+                     header->checksum == header_checksum(*header) && plausible(header->geometry) &&
+                     file_size(fd.get()) == file_bytes(header->geometry);
+  return whole ? std::optional(header->geometry) : std::nullopt;
+}
+
+bool Table::in_use(int folder, const std::string& name) {
+  if (::faccessat(folder, name.c_str(), F_OK, 0) != 0) return false;
+  return LockFile(folder, name, false).held_by_others(kFirstOwnerByte, kMaxOwners);
+}
+
+Table::Table(int folder, const std::string& name)
+    : geometry_(require_geometry(folder, name)),
+      locks_(folder, name, false),
+      file_(open_or_throw(folder, name, O_RDWR).get(), file_bytes(geometry_)),
+      pin_counts_memory_(-1, geometry_.entries * sizeof(uint32_t)) {
+  const Offsets offsets(geometry_);
+  file_.prefault();
+  header_ = reinterpret_cast<Header*>(file_.data());
+  slabs_ = reinterpret_cast<Slab*>(file_.data() + offsets.slabs);
+  entries_ = reinterpret_cast<Entry*>(file_.data() + offsets.entries);
+  buckets_ = reinterpret_cast<uint32_t*>(file_.data() + offsets.buckets);
+  bucket_count_ = offsets.bucket_count;
+  policy_ = std::make_unique<Policy>(file_.data() + offsets.policy, geometry_.entries);
+  pin_counts_ = reinterpret_cast<uint32_t*>(pin_counts_memory_.data());
+
+  const Lock lock(*this, kPatient);
+  if (!lock) throw_errno("another process keeps " + name + " locked; is it stopped?", ETIMEDOUT);
+  maintain();
+  for (uint32_t owner = 0; owner < kMaxOwners && owner_ == kNone; ++owner) {
+    if (!(header_->owners >> owner & 1) && locks_.try_lock(kFirstOwnerByte + owner)) owner_ = owner;
+  }
+  if (owner_ == kNone) throw_errno("64 processes already share " + name, EUSERS);
+  header_->pinned[owner_] = 0;
+  header_->owners |= 1ull << owner_;
+}
+
+Table::~Table() {
+  // Every pin holds the table, so none is left, and nobody needs to sweep after this owner.
+  if (!locks_.is_open()) return;
+  header_->sick_owners &= ~(1ull << owner_);
+  header_->owners &= ~(1ull << owner_);
+}
+
+Table::Lock::Lock(Table& table, int64_t timeout_ns) : table_(table) {
+  if (!table.locks_.is_open()) return;
+  // Behind a stopped process, waiting in full again and again would stall the caller's server.
+  if (timeout_ns < kPatient && table.timed_out_) timeout_ns = kMillisecond / 10;
+  int64_t deadline = 0;
+  for (int attempt = 0;; ++attempt) {
+    if (table.mutex_.try_lock()) {
+      if (table.locks_.try_lock(kTableByte)) break;
+      table.mutex_.unlock();
+    }
+    if (attempt == 0) deadline = now_ns() + timeout_ns;
+    if (now_ns() > deadline) {
+      table.timed_out_ = true;
+      ++table.counters.errors;
+      return;
+    }
+    if (attempt > 32) std::this_thread::sleep_for(std::chrono::microseconds(20));
+  }
+  held_ = true;
+  table.timed_out_.store(false, kRelaxed);
+  const bool first = table.owner_ == kNone && !table.locks_.held_by_others(kFirstOwnerByte, kMaxOwners);
+  if (table.header_->dirty.exchange(1) != 0 || first) table.rebuild();
+  ++table.header_->clock;
+}
+
+Table::Lock::~Lock() {
+  if (!held_) return;
+  table_.header_->dirty.store(0, std::memory_order_release);
+  table_.locks_.unlock(kTableByte);
+  table_.mutex_.unlock();
+}
+
+uint32_t Table::walk(uint32_t id, Key key, uint32_t size_class, uint32_t first_part) const {
+  for (; id != kNone; id = entries_[id].next) {
+    const Entry& e = entries_[id];
+    if (e.key == key && e.size_class == size_class && e.first_part == first_part) break;
+  }
+  return id;
+}
+
+uint32_t Table::find(const Kind& kind, Key key) const {
+  return walk(bucket(key), key, find_class(kind.shape), kind.first_part);
+}
+
+void Table::find_all(const Kind& kind, std::span<const Key> keys, uint32_t* ids) const {
+  // In passes, so that the cache misses of a large table overlap instead of adding up.
+  const uint32_t size_class = find_class(kind.shape);
+  const auto fetch = [&](uint32_t id) {
+    if (id == kNone) return;
+    __builtin_prefetch(&entries_[id], 1);
+    __builtin_prefetch(&pin_counts_[id], 1);
+  };
+  for (size_t i = 0; i < keys.size(); ++i) ids[i] = bucket(keys[i]);
+  for (size_t i = 0; i < keys.size(); ++i) fetch(ids[i]);
+  for (size_t i = 0; i < keys.size(); ++i) {
+    if (ids[i] != kNone && entries_[ids[i]].key != keys[i]) fetch(ids[i] = entries_[ids[i]].next);
+  }
+  for (size_t i = 0; i < keys.size(); ++i) ids[i] = walk(ids[i], keys[i], size_class, kind.first_part);
+}
+
+void Table::pin(std::span<const uint32_t> ids) {
+  std::lock_guard guard(pins_mutex_);
+  uint64_t added = 0;
+  for (const uint32_t id : ids) {
+    if (id == kNone || pin_counts_[id]++ > 0) continue;
+    if (entries_[id].pins.fetch_or(1ull << owner_) == 0) entries_[id].origin = Tier::kHost;
+    ++added;
+  }
+  header_->pinned[owner_].fetch_add(added, kRelaxed);
+}
+
+void Table::pin_again(uint32_t id) {
+  std::lock_guard guard(pins_mutex_);
+  ++pin_counts_[id];
+}
+
+void Table::unpin(std::span<const uint32_t> ids) {
+  if (!locks_.is_open()) return;  // a forked child must not drop its parent's pins
+  std::lock_guard guard(pins_mutex_);
+  uint64_t removed = 0;
+  for (const uint32_t id : ids) {
+    if (id == kNone || --pin_counts_[id] > 0) continue;
+    entries_[id].pins &= ~(1ull << owner_);
+    ++removed;
+  }
+  header_->pinned[owner_].fetch_sub(removed, kRelaxed);
+}
+
+uint64_t Table::pinned_pages() const {
+  uint64_t total = 0;
+  for (uint64_t owners = header_->owners; owners != 0; owners &= owners - 1) {
+    total += header_->pinned[std::countr_zero(owners)];
+  }
+  return total;
+}
+
+uint64_t Table::claim(uint32_t id, uint64_t parts) {
+  // `settle` sets ready before it clears claimed, so read them the other way round.
+  parts &= ~entries_[id].claimed;
+  parts &= ~entries_[id].ready;
+  if (parts != 0) entries_[id].claimed |= parts;
+  return parts;
+}
+
+void Table::settle(uint32_t id, uint64_t parts, uint64_t sound) {
+  if (!locks_.is_open()) return;
+  entries_[id].ready |= sound;
+  entries_[id].claimed &= ~parts;
+}
+
+void Table::touch(uint32_t id) {
+  slabs_[entries_[id].slab].stamp = entries_[id].stamp = header_->clock;
+}
+
+uint32_t Table::insert(const Kind& kind, Key key, uint32_t parent, uint32_t uses) {
+  const uint32_t size_class = make_class(kind.shape);
+  const uint32_t id = size_class == kNone ? kNone : allocate(size_class);
+  if (id != kNone) enter(id, kind, key, parent, uses);
+  return id;
+}
+
+void Table::enter(uint32_t id, const Kind& kind, Key key, uint32_t parent, uint32_t uses) {
+  Entry& e = entries_[id];
+  e.key = key;
+  e.ready.store(0, kRelaxed);
+  e.claimed.store(0, kRelaxed);
+  e.space = kind.space;
+  e.first_part = kind.first_part;
+  e.origin = Tier::kHost;
+  e.counted = false;
+  touch(id);
+  e.state.store(EntryState::kLive, std::memory_order_release);
+  push(bucket(key), id);
+  ++slabs_[e.slab].taken;
+  header_->pages.store(header_->pages.load(kRelaxed) + 1, kRelaxed);
+  header_->used_bytes.store(header_->used_bytes.load(kRelaxed) + kind.shape.slot_bytes(), kRelaxed);
+  policy_->admit(id, e.size_class, key.high, parent, uses);
+}
+
+void Table::leave(uint32_t id, EntryState next, bool remember) {
+  Entry& e = entries_[id];
+  e.state = next;
+  uint32_t* link = &bucket(e.key);
+  while (*link != id) link = &entries_[*link].next;
+  *link = e.next;
+  if (next != EntryState::kDoomed) --slabs_[e.slab].taken;
+  --header_->pages;
+  header_->used_bytes -= slabs_[e.slab].file.shape.slot_bytes();
+  policy_->remove(id, e.key.high, remember);
+}
+
+void Table::discard(uint32_t id) {
+  Entry& e = entries_[id];
+  if (e.state != EntryState::kLive) return;
+  if (e.pins != 0) return doom(id, 0);
+  leave(id, EntryState::kFree, false);
+  push(header_->classes[e.size_class].free_head, id);
+}
+
+void Table::push(uint32_t& head, uint32_t id) {
+  entries_[id].next = head;
+  head = id;
+}
+
+Kind Table::kind_of(uint32_t id) const {
+  const Entry& e = entries_[id];
+  return {slabs_[e.slab].file.shape, e.first_part, e.space};
+}
+
+std::vector<uint32_t> Table::live_entries() const {
+  std::vector<uint32_t> ids;
+  ids.reserve(header_->pages);
+  for (uint32_t id = 0; id < header_->entries_touched; ++id) {
+    if (entries_[id].state == EntryState::kLive) ids.push_back(id);
+  }
+  return ids;
+}
+
+}  // namespace ucm

@@ -1,0 +1,117 @@
+// The index file of a tier, in shared memory:
+//   | Header | Slab x slabs | Entry x entries | hash buckets | eviction policy |
+//
+// Entries, slabs and class shapes are the truth; a `state` is stored last, so each is whole at any
+// instruction. Everything else (lists, buckets, counts) is derived, and rebuilt when a process
+// dies with `dirty` set.
+#pragma once
+
+#include <atomic>
+
+#include "policy/policy.h"
+#include "store/format.h"
+
+namespace ucm {
+
+constexpr uint32_t kMaxOwners = 64;
+constexpr uint32_t kMaxLanes = 16;
+constexpr uint32_t kBudgetHours = 25;
+
+enum class Tier : uint8_t { kAbsent, kHost, kDisk, kRemote };
+
+// Fixed when the file is made.
+struct Geometry {
+  uint64_t capacity_bytes = 0;  // the user's cap
+  uint64_t data_bytes = 0;      // what slabs may take of it
+  uint64_t slab_bytes = 0;      // RAM: exact; SSD: the size of new files
+  uint64_t boot = 0;            // memory does not outlive a boot, even in a file that does
+  uint64_t daily_write_bytes = 0;
+  uint32_t entries = 0;
+  uint32_t slabs = 0;
+  uint32_t slabs_per_chunk = 0;  // RAM only
+  uint32_t lanes = 0;            // SSD only: the folders
+};
+
+enum class EntryState : uint8_t {
+  kUnused,  // has no slot
+  kFree,    // has an empty slot
+  kLive,
+  kDoomed,  // no longer found; the slot is free once unpinned and rested
+};
+
+struct Entry {
+  Key key;                        // when doomed, `low` is the time at which its rest ends
+  std::atomic<uint64_t> pins;     // a bit per owner
+  std::atomic<uint64_t> ready;    // a bit per part that is whole
+  std::atomic<uint64_t> claimed;  // a bit per part that a pinning owner is filling
+  uint32_t next;                  // in a bucket or a list
+  uint32_t slot;
+  uint32_t space;
+  uint32_t stamp;  // the table's clock at the last use
+  uint16_t slab;
+  uint16_t first_part;
+  std::atomic<EntryState> state;
+  uint8_t size_class;
+  Tier origin;   // where it was staged from, until it is used or unpinned
+  bool counted;  // staging has already told the policy of the coming use
+};
+static_assert(sizeof(Entry) == 64);
+
+enum class SlabState : uint8_t {
+  kFree,
+  kActive,
+  kDead,  // SSD only: holds nothing, but its file may still take room
+};
+
+struct Slab {
+  SlabFile file;  // RAM uses only the shape
+  uint64_t bytes;
+  uint32_t slots;
+  uint32_t carved;  // slots that have been given an entry
+  uint32_t taken;   // live and doomed entries
+  uint32_t stamp;   // the newest stamp among its entries
+  uint8_t size_class;
+  uint8_t lane;
+  std::atomic<SlabState> state;
+};
+
+struct SizeClass {
+  Shape shape;
+  uint32_t slabs;
+  uint32_t free_head;
+  uint32_t next_lane;
+  uint32_t open[kMaxLanes];  // the slab last carved from
+  uint32_t others_stamp;     // no slab of another class is older than this
+  bool others_known;
+  bool cannot_grow;
+};
+
+struct Header {
+  uint64_t magic;
+  uint64_t version;
+  Geometry geometry;
+  uint64_t checksum;  // of the above
+
+  std::atomic<uint32_t> dirty;
+  uint32_t clock;
+  uint32_t entries_touched;
+  uint32_t unused_head;
+  uint32_t doomed_head;
+  uint32_t dead_slabs;
+  uint32_t crowded_lane;  // holds more than its share since a folder was added, or kNone
+  std::atomic<uint64_t> pages;
+  std::atomic<uint64_t> used_bytes;
+  std::atomic<uint64_t> owners;
+  std::atomic<uint64_t> pinned[kMaxOwners];
+  SizeClass classes[Policy::kClasses];
+
+  // SSD only.
+  std::atomic<uint64_t> sick_owners;
+  std::atomic<uint32_t> growth_paused;  // the file system had no room for another slab
+  std::atomic<int64_t> last_read_ns;
+  std::atomic<int64_t> next_write_ns;
+  uint64_t budget_hour[kBudgetHours];
+  uint64_t budget_spent[kBudgetHours];
+};
+
+}  // namespace ucm

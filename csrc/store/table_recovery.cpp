@@ -1,0 +1,186 @@
+// Cleaning up after processes that died, at any instruction.
+#include <algorithm>
+
+#include "store/table.h"
+
+namespace ucm {
+namespace {
+
+// A device may go on writing for a moment after the process that asked it to has died.
+constexpr int64_t kRestNs = 2'000 * kMillisecond;
+
+bool holds_slot(const Entry& e) {
+  return e.state == EntryState::kLive || e.state == EntryState::kDoomed;
+}
+
+}  // namespace
+
+void Table::doom(uint32_t id, int64_t rest_ns) {
+  if (entries_[id].state == EntryState::kLive) {
+    leave(id, EntryState::kDoomed, false);
+    push(header_->doomed_head, id);
+  }
+  entries_[id].key.low = now_ns() + rest_ns;
+}
+
+void Table::sweep_doomed() {
+  const uint64_t now = now_ns();
+  for (uint32_t* link = &header_->doomed_head; *link != kNone;) {
+    const uint32_t id = *link;
+    Entry& e = entries_[id];
+    // A time further ahead than any rest is another time namespace's, or a torn write.
+    const bool resting = e.key.low - now - 1 < kRestNs;
+    if (e.pins != 0 || resting) {
+      link = &e.next;
+      continue;
+    }
+    *link = e.next;
+    e.state = EntryState::kFree;
+    --slabs_[e.slab].taken;
+    push(header_->classes[e.size_class].free_head, id);
+  }
+}
+
+void Table::maintain() {
+  for (uint64_t owners = header_->owners; owners != 0; owners &= owners - 1) {
+    const uint32_t owner = std::countr_zero(owners);
+    if (owner != owner_ && !locks_.held_by_others(kFirstOwnerByte + owner)) forget_owner(owner);
+  }
+  sweep_doomed();
+}
+
+void Table::forget_owner(uint32_t owner) {
+  const uint64_t bit = 1ull << owner;
+  for (uint32_t id = 0; id < header_->entries_touched; ++id) {
+    Entry& e = entries_[id];
+    if (!(e.pins & bit)) continue;
+    // Claims do not name their owner, so any unfinished part may be the dead one's.
+    const uint64_t claimed = e.claimed;
+    const uint64_t ready = e.ready;
+    const bool unfinished = (claimed & ~ready) != 0;
+    if (holds_slot(e) && unfinished) doom(id, kRestNs);
+    e.pins &= ~bit;
+    if (ready == 0 && e.pins == 0) discard(id);
+  }
+  header_->sick_owners &= ~bit;
+  header_->owners &= ~bit;
+}
+
+void Table::rebuild() {
+  header_->entries_touched = std::min(header_->entries_touched, geometry_.entries);
+  rebuild_slabs();
+  rebuild_slots();
+  std::fill_n(buckets_, bucket_count_, kNone);
+  uint64_t pages = 0, used_bytes = 0;
+  for (uint32_t id = 0; id < header_->entries_touched; ++id) {
+    Entry& e = entries_[id];
+    if (e.pins & ~header_->owners) e.pins &= header_->owners;
+    if (e.state != EntryState::kLive) continue;
+    e.origin = Tier::kHost;
+    e.counted = false;
+    push(bucket(e.key), id);
+    ++pages;
+    used_bytes += slabs_[e.slab].file.shape.slot_bytes();
+  }
+  header_->pages = pages;
+  header_->used_bytes = used_bytes;
+  policy_->rebuild([&](uint32_t id) {
+    const bool live = id < header_->entries_touched && entries_[id].state == EntryState::kLive;
+    return live ? entries_[id].size_class : kNone;
+  });
+}
+
+void Table::rebuild_slabs() {
+  for (uint32_t index = 0; index < Policy::kClasses; ++index) {
+    SizeClass& size_class = header_->classes[index];
+    const Shape shape = size_class.shape;
+    const bool sound = shape.valid() && find_class(shape) == index;
+    size_class = SizeClass{};
+    if (sound) size_class.shape = shape;
+  }
+  for (Slab& slab : std::span(slabs_, geometry_.slabs)) {
+    const Shape shape = slab.file.shape;
+    const bool placed = shape.valid() && slab.lane < std::max(geometry_.lanes, 1u);
+    const bool sized = placed && (geometry_.lanes > 0
+                                      ? slab.slots <= std::min(slab.file.records, SlabFile::kMaxRecords)
+                                      : slab.slots == geometry_.slab_bytes / shape.slot_bytes());
+    const bool active = slab.state == SlabState::kActive && sized &&
+                        slab.size_class < Policy::kClasses &&
+                        header_->classes[slab.size_class].shape == shape;
+    const bool dead = slab.state == SlabState::kDead && placed && geometry_.lanes > 0;
+    if (!active && !dead) slab.state = SlabState::kFree;
+  }
+  slabs_changed();
+}
+
+// Derives the slabs' counts and every list from the entries that hold a slot.
+void Table::rebuild_slots() {
+  std::vector<std::vector<bool>> held(geometry_.slabs);
+  header_->unused_head = header_->doomed_head = kNone;
+  for (SizeClass& size_class : header_->classes) size_class.free_head = kNone;
+  for (Slab& slab : std::span(slabs_, geometry_.slabs)) slab.carved = slab.taken = 0;
+  for (uint32_t id = header_->entries_touched; id-- > 0;) {
+    Entry& e = entries_[id];
+    Slab* slab = holds_slot(e) && e.slab < geometry_.slabs ? &slabs_[e.slab] : nullptr;
+    const bool placed = slab && slab->state == SlabState::kActive && e.slot < slab->slots &&
+                        e.size_class == slab->size_class;
+    if (placed) held[e.slab].resize(slab->slots);
+    if (!placed || held[e.slab][e.slot]) {
+      e.state = EntryState::kUnused;
+      push(header_->unused_head, id);
+      continue;
+    }
+    held[e.slab][e.slot] = true;
+    ++slab->taken;
+    slab->carved = std::max(slab->carved, e.slot + 1);
+    if (e.state == EntryState::kDoomed) push(header_->doomed_head, id);
+  }
+  for (uint32_t index = 0; index < geometry_.slabs; ++index) {
+    for (uint32_t slot = slabs_[index].carved; slot-- > 0;) {
+      const uint32_t id = held[index][slot] ? kNone : new_entry(index, slot);
+      if (id != kNone) push(header_->classes[slabs_[index].size_class].free_head, id);
+    }
+  }
+}
+
+std::string Table::check_integrity() {
+  const uint32_t touched = header_->entries_touched;
+  std::vector<bool> listed(touched);
+  const auto list_holds = [&](uint32_t id, EntryState state) {
+    for (; id != kNone; id = entries_[id].next) {
+      if (id >= touched || listed[id] || entries_[id].state != state) return false;
+      listed[id] = true;
+    }
+    return true;
+  };
+  bool sound = list_holds(header_->unused_head, EntryState::kUnused) &&
+               list_holds(header_->doomed_head, EntryState::kDoomed);
+  for (const SizeClass& own : header_->classes) sound &= list_holds(own.free_head, EntryState::kFree);
+  for (const uint32_t head : std::span(buckets_, bucket_count_)) {
+    sound &= list_holds(head, EntryState::kLive);
+  }
+  if (!sound) return "a list holds an entry that does not belong there";
+  if (std::ranges::find(listed, false) != listed.end()) return "an entry is on no list";
+
+  std::vector<std::vector<bool>> seen(geometry_.slabs);
+  std::vector<uint32_t> taken(geometry_.slabs);
+  for (const Entry& e : std::span(entries_, touched)) {
+    if (e.state == EntryState::kUnused) continue;
+    const Slab& slab = slabs_[e.slab];
+    seen[e.slab].resize(slab.carved);
+    if (slab.state != SlabState::kActive || e.slot >= slab.carved) return "an entry has no slot";
+    if (seen[e.slab][e.slot]) return "two entries share a slot";
+    seen[e.slab][e.slot] = true;
+    taken[e.slab] += holds_slot(e);
+  }
+  const bool entries_left = header_->unused_head != kNone || touched < geometry_.entries;
+  for (uint32_t index = 0; index < geometry_.slabs; ++index) {
+    const Slab& slab = slabs_[index];
+    if (slab.state != SlabState::kActive) continue;
+    if (slab.taken != taken[index]) return "a slab miscounts its entries";
+    if (entries_left && std::ranges::count(seen[index], true) != slab.carved) return "a slot is lost";
+  }
+  return live_entries().size() == header_->pages ? "" : "the page count is off";
+}
+
+}  // namespace ucm

@@ -1,0 +1,266 @@
+// Finding room: a free slot, else a new one, else the coldest page or the coldest slab.
+#include <algorithm>
+#include <random>
+
+#include "store/table.h"
+
+namespace ucm {
+namespace {
+
+bool older(uint32_t stamp, uint32_t than) { return static_cast<int32_t>(stamp - than) < 0; }
+
+uint64_t random_generation() {
+  std::random_device source;
+  return uint64_t{source()} << 32 | source();
+}
+
+}  // namespace
+
+uint32_t Table::find_class(Shape shape) const {
+  for (uint32_t index = 0; index < Policy::kClasses; ++index) {
+    if (header_->classes[index].shape == shape) return index;
+  }
+  return kNone;
+}
+
+uint32_t Table::make_class(Shape shape) {
+  if (const uint32_t known = find_class(shape); known != kNone) return known;
+  do {
+    for (uint32_t index = 0; index < Policy::kClasses; ++index) {
+      SizeClass& spare = header_->classes[index];
+      if (spare.slabs > 0) continue;
+      spare = SizeClass{};
+      spare.shape = shape;
+      spare.free_head = kNone;
+      return index;
+    }
+  } while (release_coldest([](const Slab&) { return true; }));
+  return kNone;
+}
+
+uint32_t Table::allocate(uint32_t size_class) {
+  SizeClass& own = header_->classes[size_class];
+  const bool can_ever_fit = own.shape.slot_bytes() <=
+                            (geometry_.lanes > 0 ? geometry_.data_bytes : geometry_.slab_bytes);
+  if (!can_ever_fit) return kNone;
+  if (own.free_head == kNone && header_->doomed_head != kNone) sweep_doomed();
+  for (;;) {
+    if (own.free_head != kNone) return std::exchange(own.free_head, entries_[own.free_head].next);
+    if (const uint32_t id = grow(size_class); id != kNone) return id;
+    if (header_->dead_slabs > 0) return kNone;
+
+    const uint32_t victim =
+        policy_->victim(size_class, [&](uint32_t id) { return entries_[id].pins == 0; });
+    const bool slab_would_help = !header_->growth_paused;
+    const uint32_t crowded = header_->crowded_lane;
+    if (slab_would_help && crowded != kNone &&
+        release_coldest([&](const Slab& slab) { return slab.lane == crowded; })) {
+      continue;
+    }
+    if (slab_would_help && (victim == kNone || others_are_colder(size_class, victim))) {
+      const auto colder = [&](const Slab& slab) {
+        return slab.size_class != size_class &&
+               (victim == kNone || older(slab.stamp, entries_[victim].stamp));
+      };
+      if (release_coldest(colder)) continue;
+      own.others_stamp = header_->clock;  // they are pinned: do not scan again for every page
+    }
+    if (victim == kNone) return kNone;
+    leave(victim, EntryState::kFree, true);
+    ++counters.evictions;
+    return victim;
+  }
+}
+
+uint32_t Table::grow(uint32_t size_class) {
+  SizeClass& own = header_->classes[size_class];
+  const bool has_entry = header_->unused_head != kNone || header_->entries_touched < geometry_.entries;
+  if (own.cannot_grow || !has_entry) return kNone;
+  const uint32_t lanes = std::max(geometry_.lanes, 1u);
+  for (uint32_t attempt = 0; attempt < lanes; ++attempt) {
+    const uint32_t index = open_slab(size_class, own.next_lane++ % lanes);
+    if (index != kNone) return new_entry(index, slabs_[index].carved++);
+  }
+  own.cannot_grow = true;
+  return kNone;
+}
+
+// A slab of the class and lane with a slot left to carve; a new one if the cap allows.
+uint32_t Table::open_slab(uint32_t size_class, uint32_t lane) {
+  SizeClass& own = header_->classes[size_class];
+  const auto has_room = [&](const Slab& slab) {
+    return slab.state == SlabState::kActive && slab.size_class == size_class &&
+           slab.lane == lane && slab.carved < slab.slots;
+  };
+  if (has_room(slabs_[own.open[lane]])) return own.open[lane];
+  uint64_t total_bytes = 0;
+  for (uint32_t index = 0; index < geometry_.slabs; ++index) {
+    if (has_room(slabs_[index])) return own.open[lane] = index;
+    if (slabs_[index].state != SlabState::kFree) total_bytes += slabs_[index].bytes;
+  }
+  if (geometry_.lanes == 0) {
+    const auto slots = std::min<uint64_t>(geometry_.slab_bytes / own.shape.slot_bytes(), kNone);
+    return activate_slab({0, own.shape, 0}, 0, slots, geometry_.slab_bytes);
+  }
+  if (header_->growth_paused || lane == header_->crowded_lane) return kNone;
+  const uint64_t room = geometry_.data_bytes - std::min(total_bytes, geometry_.data_bytes);
+  const uint64_t wanted = std::max(geometry_.slab_bytes, own.shape.slot_bytes() + kAlignment);
+  SlabFile file = SlabFile::fitting(own.shape, std::min(room, wanted));
+  if (file.records == 0) return kNone;
+  file.generation = random_generation();
+  return activate_slab(file, lane, file.records, file.slot_offset(file.records));
+}
+
+uint32_t Table::activate_slab(const SlabFile& file, uint32_t lane, uint32_t slots, uint64_t bytes) {
+  const uint32_t size_class = make_class(file.shape);
+  for (uint32_t index = 0; size_class != kNone && index < geometry_.slabs; ++index) {
+    Slab& slab = slabs_[index];
+    if (slab.state != SlabState::kFree) continue;
+    slab.file = file;
+    slab.bytes = bytes;
+    slab.slots = slots;
+    slab.carved = slab.taken = 0;
+    slab.stamp = header_->clock;
+    slab.size_class = size_class;
+    slab.lane = lane;
+    slab.state = SlabState::kActive;
+    slabs_changed();
+    return index;
+  }
+  return kNone;
+}
+
+uint32_t Table::new_entry(uint32_t slab, uint32_t slot) {
+  uint32_t id = header_->unused_head;
+  if (id != kNone) {
+    header_->unused_head = entries_[id].next;
+  } else if (header_->entries_touched < geometry_.entries) {
+    id = header_->entries_touched;
+    entries_[id].state.store(EntryState::kUnused, std::memory_order_relaxed);
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    ++header_->entries_touched;
+  } else {
+    return kNone;
+  }
+  Entry& e = entries_[id];
+  e.pins.store(0, std::memory_order_relaxed);
+  e.slab = slab;
+  e.slot = slot;
+  e.size_class = slabs_[slab].size_class;
+  e.state.store(EntryState::kFree, std::memory_order_release);
+  return id;
+}
+
+// Whether another class has a slab in which everything is older than this class's next victim.
+bool Table::others_are_colder(uint32_t size_class, uint32_t victim) {
+  SizeClass& own = header_->classes[size_class];
+  if (own.others_known && !older(own.others_stamp, entries_[victim].stamp)) return false;
+  own.others_known = true;
+  own.others_stamp = header_->clock;
+  for (const Slab& slab : std::span(slabs_, geometry_.slabs)) {
+    const bool other = slab.state == SlabState::kActive && slab.size_class != size_class;
+    if (other && older(slab.stamp, own.others_stamp)) own.others_stamp = slab.stamp;
+  }
+  return older(own.others_stamp, entries_[victim].stamp);
+}
+
+bool Table::release_coldest(const std::function<bool(const Slab&)>& eligible) {
+  std::vector<bool> candidate(geometry_.slabs);
+  for (uint32_t index = 0; index < geometry_.slabs; ++index) {
+    candidate[index] = slabs_[index].state == SlabState::kActive && eligible(slabs_[index]);
+  }
+  if (std::ranges::find(candidate, true) == candidate.end()) return false;
+  for (const Entry& e : std::span(entries_, header_->entries_touched)) {
+    const bool held = e.state == EntryState::kDoomed || (e.state == EntryState::kLive && e.pins != 0);
+    if (held) candidate[e.slab] = false;
+  }
+  uint32_t coldest = kNone;
+  for (uint32_t index = 0; index < geometry_.slabs; ++index) {
+    if (!candidate[index]) continue;
+    if (coldest == kNone || older(slabs_[index].stamp, slabs_[coldest].stamp)) coldest = index;
+  }
+  if (coldest != kNone) release_slab(coldest);
+  return coldest != kNone;
+}
+
+// Nothing in the slab may be pinned or doomed.
+void Table::release_slab(uint32_t index) {
+  Slab& slab = slabs_[index];
+  for (uint32_t* link = &header_->classes[slab.size_class].free_head; *link != kNone;) {
+    if (entries_[*link].slab == index) {
+      *link = entries_[*link].next;
+    } else {
+      link = &entries_[*link].next;
+    }
+  }
+  for (uint32_t id = 0; id < header_->entries_touched; ++id) {
+    Entry& e = entries_[id];
+    if (e.slab != index || e.state == EntryState::kUnused) continue;
+    if (e.state == EntryState::kLive) {
+      leave(id, EntryState::kFree, true);
+      ++counters.evictions;
+    }
+    e.state = EntryState::kUnused;
+    push(header_->unused_head, id);
+  }
+  slab.state = geometry_.lanes > 0 ? SlabState::kDead : SlabState::kFree;
+  slabs_changed();
+}
+
+void Table::release_empty_slabs() {
+  sweep_doomed();
+  for (uint32_t index = 0; index < geometry_.slabs; ++index) {
+    if (slabs_[index].state == SlabState::kActive && slabs_[index].taken == 0) release_slab(index);
+  }
+}
+
+void Table::bury_slab(uint32_t index) {
+  slabs_[index].state = SlabState::kFree;
+  slabs_changed();
+}
+
+void Table::allow_growth() {
+  header_->growth_paused = 0;
+  slabs_changed();
+}
+
+void Table::slabs_changed() {
+  for (SizeClass& size_class : header_->classes) {
+    size_class.slabs = 0;
+    size_class.cannot_grow = false;
+  }
+  header_->dead_slabs = 0;
+  uint64_t lane_bytes[kMaxLanes] = {};
+  uint64_t largest = geometry_.slab_bytes;
+  for (const Slab& slab : std::span(slabs_, geometry_.slabs)) {
+    header_->dead_slabs += slab.state == SlabState::kDead;
+    if (slab.state != SlabState::kActive) continue;
+    ++header_->classes[slab.size_class].slabs;
+    lane_bytes[slab.lane] += slab.bytes;
+    largest = std::max(largest, slab.bytes);
+  }
+  const uint64_t* fullest = std::ranges::max_element(lane_bytes);
+  const bool crowded =
+      geometry_.lanes > 1 && *fullest > geometry_.data_bytes / geometry_.lanes + 2 * largest;
+  header_->crowded_lane = crowded ? fullest - lane_bytes : kNone;
+}
+
+uint32_t Table::restore_slab(const SlabFile& file, uint32_t lane, uint32_t slots) {
+  const auto spare = [](const SizeClass& size_class) { return size_class.slabs == 0; };
+  if (find_class(file.shape) == kNone && std::ranges::none_of(header_->classes, spare)) return kNone;
+  return activate_slab(file, lane, slots, file.slot_offset(slots));
+}
+
+uint32_t Table::restore_entry(uint32_t slab, uint32_t slot, const Record& record) {
+  const Kind kind{slabs_[slab].file.shape, record.first_part, record.space};
+  const uint32_t twin = walk(bucket(record.key), record.key, slabs_[slab].size_class, kind.first_part);
+  if (twin != kNone) discard(twin);
+  const uint32_t id = new_entry(slab, slot);
+  if (id == kNone) return kNone;
+  ++header_->clock;
+  enter(id, kind, record.key, kNone, record.uses);
+  entries_[id].ready.store(kind.shape.all_parts(), std::memory_order_relaxed);
+  return id;
+}
+
+}  // namespace ucm

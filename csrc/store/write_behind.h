@@ -1,0 +1,57 @@
+// Copies pages from RAM to SSD after their offload has been acknowledged.
+#pragma once
+
+#include <deque>
+
+#include "store/disk.h"
+#include "store/host.h"
+
+namespace ucm {
+
+class WriteBehind : public std::enable_shared_from_this<WriteBehind> {
+ public:
+  WriteBehind(std::shared_ptr<HostTier> host, std::shared_ptr<DiskTier> disk);
+
+  // Makes sure that the pages are on SSD. The lease's pins keep them in RAM until then, as far as
+  // a share of the tier allows; an unpinned page is written if it is still there. With `used`,
+  // the SSD tier's policy hears of a hit.
+  void push(Lease lease, bool used);
+  // Gives up what has not been started.
+  void drop_queued();
+  // Pages queued or being written.
+  uint64_t backlog() const { return backlog_; }
+  bool holds_pins() const { return pinned_bytes_ > 0; }
+
+ private:
+  static constexpr size_t kThreads = 4;
+  static constexpr uint64_t kMaxBacklog = 1 << 18;
+  struct Batch {
+    Lease lease;
+    bool used;
+    size_t next = 0;
+  };
+  struct Item {
+    Kind kind;
+    Record record;
+    uint32_t pinned_id;
+    bool used;
+  };
+
+  std::optional<Item> pop();
+  void run();
+  void store(Item& item, std::unique_lock<std::mutex>& turn);
+  void yield_to_reads();
+  void finish(const Item& item);
+
+  std::shared_ptr<HostTier> host_;
+  std::shared_ptr<DiskTier> disk_;
+  std::mutex queue_mutex_;
+  std::deque<Batch> queue_;
+  size_t running_ = 0;
+  std::mutex turn_mutex_;  // slots are claimed in queue order, so a head is there before its tail
+  std::atomic<uint64_t> backlog_{0}, pinned_bytes_{0};
+  std::atomic<int64_t> write_ns_{kMillisecond};
+  Workers writers_{"ucm-write", kThreads};
+};
+
+}  // namespace ucm

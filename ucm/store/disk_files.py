@@ -1,0 +1,150 @@
+"""Attaching to the SSD tier's folders.
+
+The index lives in the host folder for as long as anyone is attached; the first process to attach
+builds it from the records on SSD. Each folder's note names that index, and every attached process
+holds a shared lock on the note. So a process that cannot see the index (another container's
+/dev/shm, another set of folders) finds the folders busy, and never writes beside it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+
+from ucm.store import _core
+from ucm.store.folders import (
+    NETWORK_FILE_SYSTEMS,
+    NOTE_NAME,
+    Folder,
+    file_system_type,
+    note_number,
+)
+from ucm.store.geometry import plan_disk
+from ucm.store.guard import guarded
+from ucm.store.options import PageFormat, StoreError, StoreOptions
+
+_ATTACHED_BYTE = 1
+_INDEX_NAME = re.compile(r"disk-[0-9a-f]{16}\.index")
+
+
+class DiskBusyError(StoreError):
+    """The folders are in use through an index that this process cannot join."""
+
+
+def open_folders(paths: Sequence[Path], *, create: bool) -> list[Folder]:
+    """The distinct folders, in an order that every process agrees on."""
+    if len(paths) > _core.MAX_FOLDERS:
+        raise StoreError(f"UCM_DISK_PATH has {len(paths)} folders; use {_core.MAX_FOLDERS} at most")
+    folders: dict[tuple[int, int], Folder] = {}
+    for path in paths:
+        if (kind := file_system_type(path)) in NETWORK_FILE_SYSTEMS:
+            raise StoreError(
+                f"{path} is on a network file system ({kind}), where the SSD tier's locks do not "
+                f"hold; use a local disk, and share with UCM_REMOTE_URL=file://{path}"
+            )
+        with contextlib.suppress(*(() if create else (FileNotFoundError,))):
+            folder = Folder.current(path, create=create)
+            status = os.fstat(folder.fd)
+            folders[status.st_dev, status.st_ino] = folder
+    return [folders[identity] for identity in sorted(folders)]
+
+
+class DiskAttachment:
+    """This process's hold on the folders. With no `formats` it changes no size and no setting."""
+
+    def __init__(
+        self,
+        host_folder: Folder,
+        folders: list[Folder],
+        options: StoreOptions,
+        formats: Sequence[PageFormat],
+    ) -> None:
+        self.folders = folders
+        self._host_folder = host_folder
+        self._saved_spending: list[tuple[int, int]] = []
+        with contextlib.ExitStack() as guards:
+            for folder in folders:
+                guards.enter_context(guarded(folder))
+            self._holds = [_core.LockFile(folder.fd, NOTE_NAME, True) for folder in folders]
+            try:
+                in_use = any(hold.held_by_others(_ATTACHED_BYTE) for hold in self._holds)
+                self.tier = self._join(options) if in_use else self._load(options, formats)
+            except BaseException:
+                self._let_go()
+                raise
+            for hold in self._holds:
+                hold.try_lock(_ATTACHED_BYTE, True)
+
+    def _join(self, options: StoreOptions) -> _core.DiskTier:
+        notes = [folder.read_note() for folder in self.folders]
+        name = str(notes[0].get("index"))
+        with guarded(self._host_folder):
+            named = _INDEX_NAME.fullmatch(name) and all(note.get("index") == name for note in notes)
+            geometry = _core.Table.peek(self._host_folder.fd, name) if named else None
+            if geometry is None or geometry.lanes != len(self.folders):
+                raise DiskBusyError(
+                    f"{self.folders[0].path} is in use by a server with another UCM_HOST_PATH or "
+                    "other UCM_DISK_PATH folders"
+                )
+            return self._attach(name, options)
+
+    def _load(self, options: StoreOptions, formats: Sequence[PageFormat]) -> _core.DiskTier:
+        notes = [folder.read_note() for folder in self.folders]
+        size = options.disk_size
+        if options.disk_size_is_default:
+            size = max(size, *(note_number(note, "disk_size") or 0 for note in notes))
+        survey = _core.Survey([folder.fd for folder in self.folders])
+        cap = size if formats else 1 << 45
+        geometry = plan_disk(options, cap, len(self.folders), formats, survey.pages)
+        if not formats:
+            geometry.entries = max(survey.pages, 1)
+        name = f"disk-{secrets.token_hex(8)}.index"
+        for folder in self.folders:
+            folder.write_note(index=name, **({"disk_size": size} if formats else {}))
+        with guarded(self._host_folder):
+            _remove_unused_indexes(self._host_folder)
+            _core.Table.create(self._host_folder.fd, name, geometry)
+            tier = self._attach(name, options)
+        tier.restore(survey)
+        with contextlib.suppress(TypeError):  # a damaged note forgets what was spent
+            tier.table.spent_by_hour(notes[0].get("spent_by_hour", []))
+        return tier
+
+    def _attach(self, name: str, options: StoreOptions) -> _core.DiskTier:
+        fds = [folder.fd for folder in self.folders]
+        return _core.DiskTier(self._host_folder.fd, name, fds, options.io_direct)
+
+    def vanished(self) -> bool:
+        return any(hold.deleted() for hold in self._holds)
+
+    def save_spending(self) -> None:
+        """Notes the bytes written in each of the last hours, so that a restart keeps the budget."""
+        spending = self.tier.table.spent_by_hour([])
+        if spending and spending != self._saved_spending:
+            for folder in self.folders:
+                with guarded(folder):
+                    folder.write_note(spent_by_hour=spending)
+            self._saved_spending = spending
+
+    def close(self) -> None:
+        """No write may be under way: once the folders are let go, another index can take them."""
+        with contextlib.suppress(OSError):
+            self.save_spending()
+        self._let_go()
+        del self.tier
+        with contextlib.suppress(OSError), guarded(self._host_folder):
+            _remove_unused_indexes(self._host_folder)
+
+    def _let_go(self) -> None:
+        for hold in self._holds:
+            hold.close()
+
+
+def _remove_unused_indexes(host_folder: Folder) -> None:
+    for name in host_folder.names():
+        if _INDEX_NAME.fullmatch(name) and not _core.Table.in_use(host_folder.fd, name):
+            host_folder.remove(name)

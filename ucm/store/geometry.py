@@ -1,0 +1,82 @@
+"""How a cap is divided into slabs and index entries."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import xxhash
+
+from ucm.store import _core
+from ucm.store.options import ALIGNMENT, PageFormat, StoreError, StoreOptions
+from ucm.units import format_size
+
+_MIB = 1 << 20
+_CHUNK_BYTES = 2 << 30
+_MAX_ENTRIES = 1 << 26
+_ENTRY_BYTES = 128
+# An index has room for a tier full of pages of this size, or of its creator's if that is smaller.
+_USUAL_SLOT_BYTES = 256 << 10
+
+
+def boot_id() -> int:
+    with contextlib.suppress(OSError):
+        return xxhash.xxh3_64_intdigest(Path("/proc/sys/kernel/random/boot_id").read_bytes())
+    return 0
+
+
+def disk_index_budget(host_size: int) -> int:
+    """The part of the RAM cap that is set aside for the SSD tier's index."""
+    return max(min(host_size // 32, 256 * _MIB), host_size // 512)
+
+
+def plan_host(host_size: int, formats: Sequence[PageFormat]) -> _core.Geometry:
+    """Everything in the host folder stays within `host_size`."""
+    slots = [fmt.slot_bytes for fmt in formats] or [ALIGNMENT]
+    room = max(host_size - disk_index_budget(host_size) - _notes_bytes(host_size), 0)
+    geometry = _core.Geometry()
+    geometry.capacity_bytes = host_size
+    geometry.boot = boot_id()
+    geometry.entries = _entries(room, slots)
+    # Sixteen slabs let models share the tier; eight pages a slab bound what rounding wastes.
+    wanted_bytes = max(min(room // 16, 1 << 30), 8 * max(slots))
+    geometry.slabs = max(room // wanted_bytes, min(2 * len(slots), room // (2 * max(slots))), 1)
+    geometry.slabs_per_chunk = min(max(_CHUNK_BYTES // wanted_bytes, 1), geometry.slabs)
+    data_bytes = max(room - geometry.index_bytes - geometry.pages_bytes, 0)
+    geometry.slab_bytes = data_bytes // geometry.slabs // ALIGNMENT * ALIGNMENT
+    geometry.data_bytes = geometry.slab_bytes * geometry.slabs
+    if geometry.slab_bytes < max(slots) or geometry.slabs < len(set(slots)):
+        enough = 4 * len(slots) * max(slots) + 2 * _MIB
+        raise StoreError(
+            f"a host tier of {format_size(host_size)} is too small for pages of "
+            f"{format_size(max(slots))}; set UCM_HOST_SIZE to {format_size(enough)} or more"
+        )
+    return geometry
+
+
+def plan_disk(
+    options: StoreOptions, disk_size: int, lanes: int, formats: Sequence[PageFormat], found: int
+) -> _core.Geometry:
+    """`found` is the number of pages that the folders hold already."""
+    geometry = _core.Geometry()
+    geometry.capacity_bytes = disk_size
+    geometry.data_bytes = disk_size - _notes_bytes(disk_size)
+    geometry.slab_bytes = max(disk_size // (64 * lanes), ALIGNMENT * 16)
+    geometry.slabs = 256 + 64 * lanes
+    geometry.lanes = lanes
+    geometry.daily_write_bytes = options.disk_write_budget or 0
+    geometry.entries = max(_entries(disk_size, [fmt.slot_bytes for fmt in formats]), found)
+    excess_bytes = geometry.index_bytes - disk_index_budget(options.host_size)
+    if formats and excess_bytes > 0:
+        geometry.entries = max(geometry.entries - excess_bytes // (_ENTRY_BYTES - 8), 1024)
+    return geometry
+
+
+def _entries(size_bytes: int, slots: Sequence[int]) -> int:
+    usual = size_bytes // min([*slots, _USUAL_SLOT_BYTES])
+    return min(max(usual, min(size_bytes // ALIGNMENT, 16384), 1), _MAX_ENTRIES)
+
+
+def _notes_bytes(size_bytes: int) -> int:
+    return min(size_bytes // 32, _MIB)

@@ -1,0 +1,32 @@
+"""Keeps other processes out while a tier is made, resized or removed."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from ucm.store import _core
+from ucm.store.folders import Folder
+from ucm.store.options import StoreError
+
+_GUARD_BYTE = 0
+# Reserving or resizing a tier of hundreds of GiB takes minutes.
+_TIMEOUT_S = 600.0
+
+
+@contextlib.contextmanager
+def guarded(folder: Folder, name: str = "guard") -> Iterator[None]:
+    lock = _core.LockFile(folder.fd, name, True)
+    deadline = time.monotonic() + _TIMEOUT_S
+    try:
+        while not lock.try_lock(_GUARD_BYTE, False):
+            if time.monotonic() > deadline:
+                raise StoreError(
+                    f"another process has kept {folder.path} locked for {_TIMEOUT_S:.0f} s; "
+                    "end it if it is stopped or stuck"
+                )
+            time.sleep(0.005)
+        yield
+    finally:
+        lock.close()

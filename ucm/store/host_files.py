@@ -1,0 +1,125 @@
+"""Making, joining, resizing and removing the host tier's two files.
+
+The index is renamed into place last and removed first, so a tier with an index is whole. Nothing
+here changes a file while another process is attached to it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+from collections.abc import Sequence
+
+from ucm.logger import init_logger
+from ucm.store import _core
+from ucm.store.folders import Folder
+from ucm.store.geometry import boot_id, plan_host
+from ucm.store.guard import guarded
+from ucm.store.options import PageFormat, StoreError, StoreOptions
+from ucm.units import format_size
+
+logger = init_logger(__name__)
+
+INDEX, PAGES = "index", "pages"
+_NEW_INDEX, _NEW_PAGES = "index.new", "pages.new"
+
+
+def open_host(
+    folder: Folder, options: StoreOptions, formats: Sequence[PageFormat]
+) -> _core.HostTier:
+    with guarded(folder):
+        folder.remove(_NEW_INDEX, _NEW_PAGES)
+        found = _existing_geometry(folder)
+        size = options.host_size
+        if found and options.host_size_is_default:
+            size = max(size, found.capacity_bytes)
+        if found and _core.Table.in_use(folder.fd, INDEX):
+            if found.capacity_bytes != size and not options.host_size_is_default:
+                logger.warning(
+                    "The host tier is in use with a cap of %s, which holds until every process "
+                    "has left it; UCM_HOST_SIZE=%s does not apply yet",
+                    format_size(found.capacity_bytes),
+                    format_size(size),
+                )
+            return _core.HostTier(folder.fd, INDEX, PAGES)
+        planned = plan_host(size, formats)
+        if found and _serves_as_well(found, planned, formats):
+            return _core.HostTier(folder.fd, INDEX, PAGES)
+        return _create(folder, planned, found)
+
+
+def attach_host(folder: Folder) -> _core.HostTier | None:
+    """Joins the tier as it is, if there is one."""
+    with guarded(folder):
+        return _core.HostTier(folder.fd, INDEX, PAGES) if _existing_geometry(folder) else None
+
+
+def remove_if_unused(folder: Folder) -> bool:
+    with guarded(folder):
+        if _core.Table.in_use(folder.fd, INDEX):
+            return False
+        folder.remove(INDEX, PAGES, _NEW_INDEX, _NEW_PAGES)
+        return True
+
+
+def _existing_geometry(folder: Folder) -> _core.Geometry | None:
+    geometry = _core.Table.peek(folder.fd, INDEX)
+    if geometry is None or geometry.lanes != 0 or geometry.boot != boot_id():
+        return None
+    with contextlib.suppress(FileNotFoundError):
+        if os.stat(PAGES, dir_fd=folder.fd).st_size == geometry.pages_bytes:
+            return geometry
+    return None
+
+
+def _serves_as_well(
+    found: _core.Geometry, planned: _core.Geometry, formats: Sequence[PageFormat]
+) -> bool:
+    """Whether keeping the layout costs these formats less than a quarter of their room."""
+
+    def pages(geometry: _core.Geometry, fmt: PageFormat) -> int:
+        return min(geometry.slab_bytes // fmt.slot_bytes * geometry.slabs, geometry.entries)
+
+    return (
+        found.capacity_bytes == planned.capacity_bytes
+        and found.slabs >= min(planned.slabs, 2 * len(formats))
+        and all(pages(found, fmt) >= 0.75 * pages(planned, fmt) for fmt in formats)
+    )
+
+
+def _create(folder: Folder, planned: _core.Geometry, old: _core.Geometry | None) -> _core.HostTier:
+    if old is None:
+        folder.remove(INDEX, PAGES)
+    # A file system with no size of its own reports no blocks at all.
+    room = folder.free_bytes() + (old.pages_bytes if old else 0)
+    if os.fstatvfs(folder.fd).f_blocks and room < planned.pages_bytes + planned.index_bytes:
+        raise _no_room(folder, planned, room)
+    try:
+        _core.Table.create(folder.fd, _NEW_INDEX, planned)
+        with open(folder.open(_NEW_PAGES, os.O_RDWR | os.O_CREAT | os.O_EXCL), "wb") as pages:
+            pages.truncate(planned.pages_bytes)
+        host = _core.HostTier(folder.fd, _NEW_INDEX, _NEW_PAGES)
+        if old:
+            previous = _core.HostTier(folder.fd, INDEX, PAGES)
+            folder.remove(INDEX, PAGES)
+            host.absorb(previous)
+            del previous
+        host.reserve_memory()
+        folder.write_note(host_size=planned.capacity_bytes)
+    except OSError as error:
+        folder.remove(_NEW_INDEX, _NEW_PAGES)
+        if error.errno in (errno.ENOSPC, errno.ENOMEM, errno.EDQUOT):
+            raise _no_room(folder, planned, room) from error
+        raise
+    folder.rename(_NEW_PAGES, PAGES)
+    folder.rename(_NEW_INDEX, INDEX)
+    return host
+
+
+def _no_room(folder: Folder, planned: _core.Geometry, room_bytes: int) -> StoreError:
+    return StoreError(
+        f"cannot reserve a host tier of {format_size(planned.capacity_bytes)} in {folder.path}, "
+        f"which has {format_size(room_bytes)} free; lower UCM_HOST_SIZE, or enlarge shared memory "
+        "(Docker: --shm-size; Kubernetes: an emptyDir with medium Memory)"
+    )

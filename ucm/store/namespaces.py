@@ -1,0 +1,121 @@
+"""Notes on what each namespace stands for, so that a miss can be explained.
+
+They are `namespaces/TAG.json` in each tier's folder. Pages never depend on them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import secrets
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import xxhash
+
+from ucm.store.folders import FORMAT_VERSION, Folder
+from ucm.store.options import StoreError
+
+_SUBFOLDER = "namespaces"
+_NOTE_NAME = re.compile(r"[0-9a-f]{8}\.json")
+_KEPT_WITHOUT_PAGES = 16
+
+Usage = Mapping[int, tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class NamespaceInfo:
+    id: str
+    model: str = ""
+    ingredients: dict[str, str] = field(default_factory=dict)
+    last_started: float = 0.0
+    host_pages: int = 0
+    host_bytes: int = 0
+    disk_pages: int = 0
+    disk_bytes: int = 0
+
+
+def tag_of(namespace: str) -> int:
+    """What index entries and records carry in place of the name."""
+    unnamed = re.fullmatch(r"unnamed-([0-9a-f]{8})", namespace)
+    return int(unnamed[1], 16) if unnamed else xxhash.xxh32_intdigest(namespace.encode())
+
+
+def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
+    """The names of the ingredients that differ."""
+    return sorted(name for name in {*ours, *theirs} if ours.get(name) != theirs.get(name))
+
+
+def record(folder: Folder, namespace: str, model: str, ingredients: Mapping[str, str]) -> None:
+    _write(folder, NamespaceInfo(namespace, model, dict(ingredients), time.time()))
+
+
+def survey(folders: Iterable[Folder], host: Usage, disk: Usage) -> list[NamespaceInfo]:
+    """The namespaces that hold pages, most recently started first."""
+    notes = _read_all(folders)
+    found = []
+    for tag in {*host, *disk}:
+        note = notes.get(tag) or NamespaceInfo(f"unnamed-{tag:08x}")
+        counts = (*host.get(tag, (0, 0)), *disk.get(tag, (0, 0)))
+        found.append(
+            NamespaceInfo(note.id, note.model, note.ingredients, note.last_started, *counts)
+        )
+    return sorted(found, key=lambda info: (-info.last_started, info.id))
+
+
+def copy_notes(sources: Sequence[Folder], targets: Sequence[Folder]) -> None:
+    notes = _read_all(sources)
+    for target in targets:
+        present = _read_all([target])
+        for tag, note in notes.items():
+            if tag not in present or present[tag].last_started < note.last_started:
+                _write(target, note)
+
+
+def prune(folder: Folder, in_use: set[int]) -> None:
+    """Bounds the notes of namespaces that hold no page."""
+    idle = [(note.last_started, tag) for tag, note in _read_all([folder]).items()]
+    idle = sorted(item for item in idle if item[1] not in in_use)
+    with contextlib.suppress(OSError, StoreError), folder.child(_SUBFOLDER) as notes:
+        notes.remove(*(f"{tag:08x}.json" for _, tag in idle[:-_KEPT_WITHOUT_PAGES]))
+
+
+def _write(folder: Folder, note: NamespaceInfo) -> None:
+    fields = {name: getattr(note, name) for name in ("id", "model", "ingredients", "last_started")}
+    draft = f"{secrets.token_hex(8)}.new"
+    with contextlib.suppress(OSError, StoreError), folder.child(_SUBFOLDER) as notes:
+        try:
+            with open(notes.open(draft, os.O_WRONLY | os.O_CREAT), "w") as file:
+                json.dump({"version": FORMAT_VERSION, **fields}, file)
+            notes.rename(draft, f"{tag_of(note.id):08x}.json")
+        finally:
+            notes.remove(draft)
+
+
+def _read_all(folders: Iterable[Folder]) -> dict[int, NamespaceInfo]:
+    found: dict[int, NamespaceInfo] = {}
+    for folder in folders:
+        with (
+            contextlib.suppress(OSError, StoreError),
+            folder.child(_SUBFOLDER, create=False) as notes,
+        ):
+            for name in filter(_NOTE_NAME.fullmatch, notes.names()):
+                if note := _parse(notes.read_json(name)):
+                    found.setdefault(int(name[:8], 16), note)
+    return found
+
+
+def _parse(note: Mapping[str, object]) -> NamespaceInfo | None:
+    match note:
+        case {
+            "version": 1,
+            "id": str(name),
+            "model": str(model),
+            "ingredients": dict(ingredients),
+            "last_started": float(started),
+        } if name.isprintable() and 0 <= started < 1e11:
+            return NamespaceInfo(name, model, {k: str(v) for k, v in ingredients.items()}, started)
+    return None

@@ -1,0 +1,155 @@
+"""One pool's pages in one namespace, as one rank writes and reads them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ucm.store import _core
+from ucm.store.folders import FORMAT_VERSION
+from ucm.store.namespaces import tag_of
+from ucm.store.options import PageFormat
+from ucm.store.stats import Tier
+
+if TYPE_CHECKING:
+    from ucm.store.store import Store
+
+Key = str | bytes
+
+
+class Shelf:
+    """Made by `Store.shelf`. Offsets are `[pages, len(parts)]` bytes into `store.memory`."""
+
+    def __init__(self, store: Store, namespace: str, fmt: PageFormat, parts: range) -> None:
+        held = range(fmt.first_part, fmt.first_part + fmt.parts)
+        if not parts or parts.step != 1 or parts[0] not in held or parts[-1] not in held:
+            raise ValueError(f"parts {parts} must be a run within the format's {held}")
+        self.store = store
+        self.namespace = namespace
+        self.format = fmt
+        self.parts = parts
+        # Salts every key, in every tier: changing it would orphan all that is stored.
+        name = json.dumps([FORMAT_VERSION, namespace, fmt.pool, fmt.part_bytes])
+        self.core = _core.Shelf(
+            name,
+            tag_of(namespace),
+            fmt.part_bytes,
+            fmt.parts,
+            fmt.first_part,
+            parts.start - fmt.first_part,
+            len(parts),
+            fmt.chained,
+        )
+
+    def reserve(
+        self,
+        keys: Sequence[Key],
+        parent: Key | None = None,
+        wait_s: float = 0.0,
+        *,
+        origin: Tier = Tier.HOST,
+    ) -> Reservation:
+        """Claims room in RAM for consecutive pages of a prefix; `parent` is the page before them.
+
+        Waits up to `wait_s` if the room is held by pages on their way to SSD.
+        """
+        core = self.store.engine.reserve(self._pages(keys, parent), int(origin), wait_s)
+        return Reservation(self, keys, core)
+
+    def locate(self, keys: Sequence[Key]) -> NDArray[np.uint8]:
+        """The nearest local `Tier` of each page. Pins nothing, so it is only a hint."""
+        return np.frombuffer(self.store.engine.locate(self._pages(keys)), np.uint8)
+
+    def pin(self, keys: Sequence[Key]) -> Pins:
+        """Pins whichever of the pages are in RAM."""
+        return Pins(self.store.engine.lookup(self._pages(keys), False), len(keys))
+
+    def object_names(self, keys: Sequence[Key]) -> list[str]:
+        """Names that mean the same on every host, page by page and then part by part."""
+        return self._pages(keys).object_names()
+
+    def checksums_match(
+        self, offsets: NDArray[np.int64], payloads: NDArray[np.uint8]
+    ) -> NDArray[np.bool_]:
+        """Whether each payload has the checksum of the pinned part at its offset."""
+        flat = np.ascontiguousarray(offsets, np.int64).reshape(-1)
+        rows = np.ascontiguousarray(payloads).reshape(len(flat), self.format.part_bytes)
+        matches = self.store.engine.payloads_match(flat, rows)
+        return np.array(matches, np.bool_).reshape(np.shape(offsets))
+
+    def _pages(self, keys: Sequence[Key], parent: Key | None = None) -> _core.Pages:
+        return self.core.pages(_core.Keys(keys), 0, len(keys), parent)
+
+
+class Pins:
+    """Pages that stay in RAM until `release`. An offset of -1 marks one that was not there."""
+
+    def __init__(self, lease: _core.Lease, pages: int) -> None:
+        self._lease: _core.Lease | None = lease
+        self.offsets = lease.offsets(pages)
+
+    def release(self) -> None:
+        lease, self._lease = self._lease, None
+        if lease:
+            lease.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+
+class Reservation:
+    """The sole right to fill some parts. Leaving its `with` block gives up what is not committed.
+
+    An offset is -1 where the part exists, is being written by someone else, or found no room;
+    `complete` is False in the last case.
+    """
+
+    def __init__(self, shelf: Shelf, keys: Sequence[Key], core: _core.Reservation) -> None:
+        self._shelf = shelf
+        self._keys = keys
+        self._core: _core.Reservation | None = core
+        self.offsets = core.offsets()
+        self.complete = core.complete
+
+    def commit(self) -> None:
+        """Checksums the parts, makes them visible, and queues them for the lower tiers."""
+        store = self._shelf.store
+        store.engine.commit(self._open(), False)
+        if store.remote is not None:
+            store.remote.upload(self._shelf, self._keys)
+        self.abort()
+
+    def commit_verified(self) -> NDArray[np.bool_]:
+        """For parts filled together with their trailers: publishes those whose checksum holds.
+
+        Returns `ready()`. The pages stay pinned until `abort`.
+        """
+        self._shelf.store.engine.commit(self._open(), True)
+        return self.ready()
+
+    def ready(self) -> NDArray[np.bool_]:
+        """Which parts are whole now, whoever filled them."""
+        return self._open().ready() >= 0
+
+    def abort(self) -> None:
+        core, self._core = self._core, None
+        if core:
+            core.abort()
+
+    def _open(self) -> _core.Reservation:
+        if self._core is None:
+            raise ValueError("the reservation has ended")
+        return self._core
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.abort()

@@ -1,0 +1,38 @@
+"""The tiers, and the numbers that they report."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+
+class Tier(IntEnum):
+    ABSENT = 0
+    HOST = 1
+    DISK = 2
+    REMOTE = 3
+
+
+class TierCounts(NamedTuple):
+    """Pages by the tier they were found in."""
+
+    host: int = 0
+    disk: int = 0
+    remote: int = 0
+
+
+@dataclass(frozen=True)
+class TierStats:
+    """The fields up to `healthy` are the whole host's; the counters after it are this process's."""
+
+    capacity_bytes: int = 0
+    used_bytes: int = 0
+    pages: int = 0
+    pinned_pages: int = 0
+    healthy: bool = True
+    evictions: int = 0
+    errors: int = 0
+    dropped_writes: int = 0
+    read_bytes: int = 0
+    written_bytes: int = 0

@@ -1,0 +1,205 @@
+"""One process's handle on the host's cache."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Self
+
+from ucm.logger import init_logger
+from ucm.store import _core, host_files, namespaces
+from ucm.store.disk_keeper import DiskKeeper
+from ucm.store.folders import Folder, file_system_type
+from ucm.store.namespaces import NamespaceInfo
+from ucm.store.options import ALIGNMENT, PageFormat, StoreError, StoreOptions
+from ucm.store.prefix import Hit, Need
+from ucm.store.shelf import Key, Shelf
+from ucm.store.staging import LocalStaging, Staging
+from ucm.store.stats import TierStats
+from ucm.units import format_size
+
+if TYPE_CHECKING:
+    from ucm.store.remote import RemoteTier
+
+logger = init_logger(__name__)
+
+_WATCH_INTERVAL_S = 0.25
+
+
+class Store:
+    """Opens, or joins, the tiers for pages in `formats`. Raises StoreError if it cannot.
+
+    Any thread may use a store and its shelves; a hit, staging or reservation belongs to one thread
+    at a time. A forked child must open its own.
+    """
+
+    def __init__(self, options: StoreOptions, formats: Sequence[PageFormat]) -> None:
+        if not formats:
+            raise ValueError("a store needs at least one page format")
+        self.options = options
+        self.remote: RemoteTier | None = None
+        self._disk: DiskKeeper | None = None
+        self._pid = os.getpid()
+        self._stop = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="ucm-watch", daemon=True)
+        try:
+            self._folder = Folder.current(options.host_path)
+            self._host = host_files.open_host(self._folder, options, formats)
+        except OSError as error:
+            raise StoreError(
+                f"cannot open the host tier in {options.host_path} ({error}); "
+                "UCM_HOST_PATH must be a writable folder in shared memory"
+            ) from error
+        self._engine: _core.Engine | None = _core.Engine(self._host, options.io_threads)
+        self._map_memory()
+        self._watcher.start()
+        try:
+            for fmt in formats:
+                self._require_room(fmt)
+            self._open_lower_tiers(formats)
+        except BaseException:
+            self.close()
+            raise
+
+    def _map_memory(self) -> None:
+        array = self._host.memory()
+        self.memory = array.data
+        self.address: int = array.ctypes.data
+        self.size = len(array)
+        self.pages_path = self._folder.path / host_files.PAGES
+        self.is_tmpfs = file_system_type(self._folder.path) == "tmpfs"
+        table = self._host.table
+        step = _core.SCRATCH_BYTES + table.geometry.slabs_per_chunk * table.geometry.slab_bytes
+        self.chunks = [(at, min(step, self.size - at)) for at in range(0, self.size, step)]
+        self.scratch_offsets = [at + table.owner * ALIGNMENT for at, _ in self.chunks]
+
+    def _open_lower_tiers(self, formats: Sequence[PageFormat]) -> None:
+        options = self.options
+        if options.disk_paths and options.disk_size > 0:
+            largest = max(fmt.slot_bytes for fmt in formats)
+            if options.disk_size < 2 * largest + (64 << 10):
+                logger.warning(
+                    "UCM_DISK_SIZE=%s is too small to be of use for pages of %s",
+                    format_size(options.disk_size),
+                    format_size(largest),
+                )
+            self._disk = DiskKeeper(self.engine, self._folder, options, formats)
+        if options.remote_url:
+            from ucm.store.remote import RemoteTier
+
+            self.remote = RemoteTier(self, options)
+
+    @property
+    def engine(self) -> _core.Engine:
+        if self._engine is None:
+            raise StoreError("the store is closed")
+        return self._engine
+
+    def shelf(self, namespace: str, fmt: PageFormat, parts: range | None = None) -> Shelf:
+        """`parts` are the global numbers of the parts that the caller holds; by default all."""
+        self._require_room(fmt)
+        whole = range(fmt.first_part, fmt.first_part + fmt.parts)
+        return Shelf(self, namespace, fmt, whole if parts is None else parts)
+
+    def lookup(self, keys: Sequence[Key], needs: Sequence[Need]) -> Hit:
+        """Pins the longest prefix of `keys` that is in RAM. Does no I/O."""
+        return Hit(self.engine, _core.Keys(keys), needs)
+
+    def stage(self, keys: Sequence[Key], needs: Sequence[Need], timeout_s: float) -> Staging:
+        """Starts bringing the longest prefix that any tier holds into RAM, and returns at once."""
+        if self.remote is not None and self.remote.healthy:
+            return self.remote.stage(keys, needs, timeout_s)
+        return self.stage_local(keys, needs, timeout_s)
+
+    def stage_local(self, keys: Sequence[Key], needs: Sequence[Need], timeout_s: float) -> Staging:
+        return LocalStaging(self.engine, _core.Keys(keys), needs, timeout_s)
+
+    def describe(
+        self, namespace: str, model: str, ingredients: Mapping[str, str]
+    ) -> list[NamespaceInfo]:
+        """Records what a namespace stands for. Returns the model's others that hold pages."""
+        namespaces.record(self._folder, namespace, model, ingredients)
+        disk = self._disk.tier if self._disk else None
+        try:
+            host_usage, disk_usage = self._host.table.usage(), disk.table.usage() if disk else {}
+        except OSError:
+            return []
+        namespaces.prune(self._folder, {*host_usage, *disk_usage})
+        if self._disk:
+            self._disk.notes_changed()
+        found = namespaces.survey([self._folder], host_usage, disk_usage)
+        return [info for info in found if info.model == model and info.id != namespace]
+
+    def capacity_pages(self, formats: Sequence[PageFormat]) -> int:
+        """About how many pages RAM holds if each has a slot in every one of `formats`."""
+        geometry = self._host.table.geometry
+        slabs_a_page = sum(1 / (geometry.slab_bytes // fmt.slot_bytes) for fmt in formats)
+        return min(int(geometry.slabs / slabs_a_page + 1e-6), geometry.entries // len(formats))
+
+    def prefault(self) -> None:
+        """Maps the whole host tier now, so that no copy pays for page faults later."""
+        self._host.prefault()
+
+    def stats(self) -> dict[str, TierStats]:
+        tiers = {"host": TierStats(healthy=True, **self._host.table.numbers())}
+        if self._disk:
+            tiers["disk"] = self._disk.stats()
+        if self.remote is not None:
+            tiers["remote"] = self.remote.stats()
+        return tiers
+
+    def check_integrity(self) -> None:
+        """Raises StoreError if an index contradicts itself. It scans everything: for tests."""
+        for tier in (self._host, self._disk and self._disk.tier):
+            if tier and (problem := tier.table.check_integrity()):
+                raise StoreError(f"the index is damaged: {problem}")
+
+    def flush(self, timeout_s: float) -> bool:
+        """Waits until what was committed has reached the lower tiers. False at the timeout."""
+        deadline = time.monotonic() + timeout_s
+        drained = self.engine.flush(timeout_s)
+        if self.remote is not None:
+            drained &= self.remote.flush(max(deadline - time.monotonic(), 0.0))
+        return drained
+
+    def close(self) -> None:
+        """Drains write-behind for up to `drain_timeout_s` and detaches. The pages stay."""
+        if self._engine is None or os.getpid() != self._pid:
+            return
+        deadline = time.monotonic() + self.options.drain_timeout_s
+        if self.remote is not None:
+            self.remote.close(self.options.drain_timeout_s)
+        if not self._engine.flush(max(deadline - time.monotonic(), 0.0)):
+            logger.warning(
+                "Stopping with pages not yet written to SSD after %g s; they stay in RAM",
+                self.options.drain_timeout_s,
+            )
+        self._stop.set()
+        self._watcher.join()
+        if self._disk:
+            self._disk.close(max(deadline - time.monotonic(), 1.0))
+        self._engine = self._disk = self.remote = None
+        del self.memory, self._host, self._folder
+
+    def _require_room(self, fmt: PageFormat) -> None:
+        slab_bytes = self._host.table.geometry.slab_bytes
+        if fmt.slot_bytes > slab_bytes:
+            raise StoreError(
+                f"pages of {format_size(fmt.slot_bytes)} do not fit the {format_size(slab_bytes)} "
+                f"slabs of the host tier that is in use in {self._folder.path}; start this server "
+                "first, raise UCM_HOST_SIZE for all, or give it its own UCM_HOST_PATH"
+            )
+
+    def _watch(self) -> None:
+        while not self._stop.wait(_WATCH_INTERVAL_S):
+            self._host.table.maintain()
+            if self._disk:
+                self._disk.watch()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
