@@ -28,6 +28,9 @@ def deepseek_v4_regions(pool: Any, params: Any, components: set[Any]) -> tuple[l
         resolve_hybrid_device_pool_group,
     )
 
+    for draft in params.mtp_draft_device_pools:
+        if not is_deepseek_v4(draft):
+            raise UnsupportedPool(f"a draft's {type(draft).__name__} beside DeepSeek-V4")
     try:
         group = resolve_hybrid_device_pool_group(
             kvcache=pool, page_size=params.page_size, params=params, components=components
