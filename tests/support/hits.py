@@ -1,0 +1,78 @@
+"""Store a prompt on a real server, and check everything that is said about its return."""
+
+import pytest
+
+from tests.support import models
+
+PROMPT = 200
+HIT = 192  # the whole pages before the last token
+
+
+def store(server, tokens=PROMPT, **options):
+    """A new prompt and the reply to a device hit on it; afterwards only ucm holds it."""
+    ids = models.prompt(tokens)
+    assert server.generate(ids, **options).cached_tokens == 0
+    on_device = server.generate(ids, **options)
+    assert (on_device.device_tokens, on_device.external_tokens) == ((tokens - 1) // 16 * 16, 0)
+    server.flush()
+    return ids, on_device
+
+
+def assert_restored(server, reply, expected, tier, tokens=HIT, device_tokens=0, dp_rank=0):
+    """The output, SGLang's counts, one [CacheMatch] and a [CacheLoad] for each rank all agree."""
+    assert (reply.device_tokens, reply.external_tokens) == (device_tokens, tokens)
+    assert reply.output_ids == expected.output_ids
+    assert reply.logprobs == pytest.approx(expected.logprobs, abs=1e-3 if _is_cpu() else 5e-2)
+
+    (match,) = server.log.wait("CacheMatch", request_id=reply.rid)
+    assert match.level == "I"
+    assert match.fields == {
+        "request_id": reply.rid,
+        "total_tokens": reply.meta["prompt_tokens"],
+        "hit_hbm_tokens": device_tokens,
+        "hit_external_tokens": tokens,
+        "dp_rank": dp_rank,
+        "attn_dp_rank": 0,
+        "tp_rank": 0,
+    }
+    loads = server.log.wait("CacheLoad", request_id=reply.rid, count=server.tp)
+    assert sorted(load["tp_rank"] for load in loads) == list(range(server.tp))
+    for load in loads:
+        assert (load.level, load.kind, load["success"]) == ("I", "load_completed", True)
+        assert (load["tokens"], load["dp_rank"]) == (tokens, dp_rank)
+        by_tier = {name: load[f"{name}_tokens"] for name in ("host", "disk", "remote")}
+        assert by_tier == {"host": 0, "disk": 0, "remote": 0, tier: tokens}
+
+
+def _is_cpu():
+    return models.DEVICE == "cpu"
+
+
+def on_ssd_only(new_server, folders, count=1, tokens=PROMPT, **options):
+    """Prompts with their device-hit replies, left on the SSD by a server that has stopped."""
+    server = new_server(folders=folders, **options)
+    stored = [store(server, tokens) for _ in range(count)]
+    assert server.stop() == 0
+    folders.lose_host_tier()
+    return stored
+
+
+def metric(server, name, **labels):
+    """The sum of the samples on /metrics with that name and those labels."""
+    from prometheus_client.parser import text_string_to_metric_families
+
+    return sum(
+        sample.value
+        for family in text_string_to_metric_families(server.get("/metrics").text)
+        for sample in family.samples
+        if sample.name == name and all(sample.labels.get(k) == str(v) for k, v in labels.items())
+    )
+
+
+def pinned_pages(server):
+    """Pins in the host tier, as seen from outside the server."""
+    from ucm.config import read_settings
+    from ucm.store import admin
+
+    paths = {name[4:].lower(): value for name, value in server.folders.env.items()}
+    return admin.status(read_settings(paths).store_options(to_inspect=True)).host.pinned_pages
