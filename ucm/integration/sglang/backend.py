@@ -49,7 +49,9 @@ class Backend:
             raise
         # Trailing state is kept at a few boundaries only, so chained pools set the cost of a page.
         formats = [pool.format for pool in pools.pools]
-        self.page_bytes = sum(f.slot_bytes for f in [f for f in formats if f.chained] or formats)
+        formats = [fmt for fmt in formats if fmt.chained] or formats
+        self.page_bytes = sum(fmt.slot_bytes for fmt in formats)
+        self.host_pages = self.store.capacity_pages(formats)
         self._namespace: Namespace | None = None
         self._shelves: dict[str, Shelf] | None = None
 
@@ -77,10 +79,7 @@ class Backend:
         return Query(kv_keys(transfers), needs)
 
     def has_lower_tiers(self) -> bool:
-        return any(
-            tier == "remote" or (tier == "disk" and stats.capacity_bytes > 0)
-            for tier, stats in self.store.stats().items()
-        )
+        return len(self.store.stats()) > 1
 
     def close(self) -> None:
         try:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from ucm.integration.sglang.backend import Backend
 from ucm.integration.sglang.events import Events
 from ucm.integration.sglang.guard import report_fault
-from ucm.store import Shelf
+from ucm.store import Reservation, Shelf
 from ucm.transfer import Fence, Move
 
 if TYPE_CHECKING:
@@ -37,6 +37,11 @@ class _Run:
     keys: Sequence[str]
     indices: Any
     parent: str | None
+
+
+def _commit(write: Reservation) -> None:
+    with write:
+        write.commit()
 
 
 class _NoRoom(Exception):
@@ -126,7 +131,7 @@ class Offloads:
             for start in range(0, len(run.keys), batch_pages):
                 end = start + batch_pages
                 write = self._copy_batch(run, start, end, fence, patience_end)
-                previous, commit = commit, self._committing.submit(write.commit)
+                previous, commit = commit, self._committing.submit(_commit, write)
                 if previous is not None:
                     previous.result()
                 if not write.complete:
@@ -137,7 +142,7 @@ class Offloads:
 
     def _copy_batch(
         self, run: _Run, start: int, end: int, fence: Fence, patience_end: float
-    ) -> Any:
+    ) -> Reservation:
         layout = run.pool.layout
         parent = run.keys[start - 1] if start else run.parent
         write = run.shelf.reserve(

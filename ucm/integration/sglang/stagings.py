@@ -130,8 +130,7 @@ class Stagings:
         pages = len(query.keys)
         staging = self._store.stage(query.keys, query.needs, self._timeout_s(pages))
         if staging.done():
-            tiers_read = staging.reason or staging.staged_pages
-            if not tiers_read:
+            if not staging.elapsed_ms:  # it had nothing to read
                 staging.release()
                 return
         elif may_postpone and (self._postponed or not self._fits(pages)):

@@ -57,8 +57,10 @@ def log_config(backend: Backend, settings: Settings, page_size: int, load_mode: 
         "on_error": settings.on_error,
     }
     logger.info("[CacheConfig] %s", " ".join(f"{k}={escape(v)}" for k, v in fields.items()))
-    _warn_if_small(backend, "host", "UCM_HOST_SIZE", host_bytes, page_size)
-    _warn_if_small(backend, "SSD", "UCM_DISK_SIZE", disk_bytes, page_size)
+    _warn_if_small(backend, "host", "UCM_HOST_SIZE", backend.host_pages * page_size)
+    if disk_bytes:
+        disk_tokens = disk_bytes // backend.page_bytes * page_size
+        _warn_if_small(backend, "SSD", "UCM_DISK_SIZE", disk_tokens)
     if page_size < SMALLEST_GOOD_PAGE_SIZE:
         logger.warning(
             "The page size is %d, and ucm indexes, checksums and reads every page on its own. "
@@ -67,11 +69,8 @@ def log_config(backend: Backend, settings: Settings, page_size: int, load_mode: 
         )
 
 
-def _warn_if_small(
-    backend: Backend, tier: str, variable: str, size_bytes: int, page_size: int
-) -> None:
-    tokens = size_bytes // backend.page_bytes * page_size
-    if size_bytes and tokens < backend.pools.device_tokens:
+def _warn_if_small(backend: Backend, tier: str, variable: str, tokens: int) -> None:
+    if tokens < backend.pools.device_tokens:
         logger.warning(
             "The %s tier holds %d tokens, fewer than the device pool's %d, so it adds few hits "
             "of its own. Raise %s.",

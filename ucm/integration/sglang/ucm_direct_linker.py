@@ -90,12 +90,11 @@ class UcmDirectLinker(UnifiedCacheLinker):
         self._monitor = Monitor(backend, self._ranks, metrics)
 
     def _make_stagings(self, backend: Backend, page_size: int) -> Stagings:
-        share_bytes = backend.store.size * STAGING_SHARE / self._ranks.replicas_on_host
         timeout_s = self._opened.settings.stage_timeout_s
         return Stagings(
             backend,
             self._events,
-            budget_pages=int(share_bytes // backend.page_bytes),
+            budget_pages=int(backend.host_pages * STAGING_SHARE / self._ranks.replicas_on_host),
             timeout_s=lambda pages: timeout_s(pages * page_size),
         )
 
