@@ -19,7 +19,7 @@ import tempfile
 from pathlib import Path
 
 from tests.support.logs import Log, wait_until
-from tests.support.models import ROOT
+from tests.support.models import DEVICE, ROOT
 from ucm.cli import launch
 
 ZYGOTE = Path(__file__).with_name("zygote.py")
@@ -119,6 +119,8 @@ def base_environment(sglang_path):
     env["TORCH_EXTENSIONS_DIR"] = str(Path(extensions, Path(sglang_path or "sglang").name))
     # torch runs the `ninja` on PATH, which lies beside an interpreter that was not activated.
     env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env.get("PATH", os.defpath)])
+    if DEVICE == "cpu":
+        env["SGLANG_MAMBA_CONV_DTYPE"] = "float32"  # Like the models; the default would round.
     return env | {
         "PYTHONUNBUFFERED": "1",
         "OMP_NUM_THREADS": "1",

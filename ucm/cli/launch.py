@@ -25,6 +25,8 @@ _CPU_FLAGS = {
 _CPU_VARIABLES = {
     "GLOO_SOCKET_IFNAME": "lo",
     "SGLANG_HOST_IP": "127.0.0.1",
+    # That queue's file stays in /dev/shm after the server has gone.
+    "SGLANG_USE_MESSAGE_QUEUE_BROADCASTER": "0",
     # SGLang compiles small helpers at their first use, which holds a request for many seconds.
     "TORCHDYNAMO_DISABLE": "1",
 }

@@ -1,20 +1,28 @@
-"""What the platform class has no method for: threads, listening addresses and operators."""
+"""What the platform class has no method for: threads, addresses, stray files and operators."""
 
 import os
 import socket
 import sys
+import tempfile
 from typing import Any
 
 import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 _BOOTSTRAP = "sglang.srt.distributed.bootstrap"
+_SNAPSHOT_PATH = "sglang.srt.managers.load_snapshot.shm_path_for"
 
 
 def register() -> None:
     """The `sglang.srt.plugins` entry point."""
     HookRegistry.register(f"{_BOOTSTRAP}._bind_threads_if_cpu", _share_cores, HookType.REPLACE)
     HookRegistry.register(f"{_BOOTSTRAP}._init_cpu_threads_env", _prepare_rank, HookType.REPLACE)
+    HookRegistry.register(_SNAPSHOT_PATH, _in_temporary_folder, HookType.AFTER)
+
+
+def _in_temporary_folder(path: str, *_: Any) -> str:
+    """SGLang never removes this file from /dev/shm; `ucm serve` removes its temporary folder."""
+    return os.path.join(tempfile.gettempdir(), os.path.basename(path))
 
 
 def _share_cores(**_: Any) -> None:
@@ -29,6 +37,9 @@ def _share_cores(**_: Any) -> None:
 
 def _prepare_rank(**_: Any) -> None:
     """Runs in each scheduler, before it joins its process group and loads the model."""
+    from . import operators
+
+    operators.install()
     rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
     rendezvous.TCPStore = _store_on_named_host
 
