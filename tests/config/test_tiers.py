@@ -117,6 +117,8 @@ def test_default_sizes_do_not_shrink_on_restart(read, space):
     assert (second.host_size, second.disk_size) == (32 * MIB, 64 * MIB)
     assert "remembered" in second.sources["disk_size"]
     assert read(UCM_DISK_SIZE="48MiB").disk_size == 48 * MIB
+    space(128 * MIB, 512 * MIB)
+    assert (read().host_size, read().disk_size) == (64 * MIB, 128 * MIB)
 
 
 def test_the_default_folder_is_in_the_users_cache(read, tmp_path):

@@ -16,8 +16,6 @@ from ucm.units import GIB, format_size
 
 MAX_DEFAULT_DISK_BYTES = 100 * GIB
 
-_REMEMBERED = "default: remembered by the store"
-
 
 @dataclass(frozen=True)
 class Size:
@@ -39,17 +37,22 @@ def _chosen(size: Given, medium_bytes: int) -> Size:
     return Size(size.value.of(medium_bytes), f"{size.source}: {percent}")
 
 
+def _at_least(default: Size, remembered_bytes: int | None) -> Size:
+    if remembered_bytes is not None and remembered_bytes > default.size_bytes:
+        return Size(remembered_bytes, "default: remembered by the store")
+    return default
+
+
 def host_size(size: Given | None, path: Path) -> Size:
     memory_bytes = machine.memory_limit_bytes()
     if size is not None:
         return _chosen(size, memory_bytes)
-    if remembered := folders.remembered_host_size(path):
-        return Size(remembered, _REMEMBERED)
+    default = Size(memory_bytes // 4, f"default: a quarter of {format_size(memory_bytes)} memory")
     # NCCL needs the other half. A tmpfs mounted without a limit reports no size.
     room_bytes = machine.space_of([path]).total_bytes
-    if 0 < room_bytes // 2 < memory_bytes // 4:
-        return Size(room_bytes // 2, f"default: half of a {format_size(room_bytes)} file system")
-    return Size(memory_bytes // 4, f"default: a quarter of {format_size(memory_bytes)} of memory")
+    if 0 < room_bytes // 2 < default.size_bytes:
+        default = Size(room_bytes // 2, f"default: half of a {format_size(room_bytes)} file system")
+    return _at_least(default, folders.remembered_host_size(path))
 
 
 def disk_tier(size: Given | None, paths: Given | None, environ: Mapping[str, str]) -> DiskTier:
@@ -86,12 +89,11 @@ def _disk_size(size: Given | None, paths: tuple[Path, ...]) -> Size:
     space = machine.space_of(paths)
     if size is not None:
         return _chosen(size, space.total_bytes)
-    if remembered := folders.remembered_disk_size(paths):
-        return Size(remembered, _REMEMBERED)
-    if space.free_bytes // 4 >= MAX_DEFAULT_DISK_BYTES:
-        return Size(MAX_DEFAULT_DISK_BYTES, "default")
     source = f"default: a quarter of {format_size(space.free_bytes)} free"
-    return Size(space.free_bytes // 4, source)
+    default = Size(space.free_bytes // 4, source)
+    if default.size_bytes >= MAX_DEFAULT_DISK_BYTES:
+        default = Size(MAX_DEFAULT_DISK_BYTES, "default")
+    return _at_least(default, folders.remembered_disk_size(paths))
 
 
 def _default_disk_tier(size: Given | None, environ: Mapping[str, str]) -> DiskTier:

@@ -1,0 +1,84 @@
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.commands import FORMAT, keys, page_bytes
+from ucm.store import Need
+
+
+def test_without_consent_nothing_is_dropped(host):
+    host.fill("one", 5)
+    message = host.run("clear", status=2).stderr
+    assert "5 pages from host and 5 pages from disk" in message
+    assert "--yes" in message
+    assert host.pages() == (5, 5)
+
+
+@pytest.mark.parametrize(("answer", "status", "left"), [(b"n\n", 1, (5, 5)), (b"y\n", 0, (0, 0))])
+def test_on_a_terminal_it_asks(host, answer, status, left):
+    host.fill("one", 5)
+    keyboard, terminal = pty.openpty()
+    with open(keyboard, "wb", buffering=0) as typing, open(terminal, "rb") as stdin:
+        typing.write(answer)
+        command = [sys.executable, "-m", "ucm", "clear"]
+        done = subprocess.run(command, env=host.environ(), stdin=stdin, capture_output=True)
+    assert b"Drop 5 pages" in done.stderr
+    assert (done.returncode, host.pages()) == (status, left)
+
+
+@pytest.mark.parametrize(("tier", "left"), [("host", (0, 5)), ("disk", (5, 0))])
+def test_one_tier(host, tier, left):
+    host.fill("one", 5)
+    assert f"Dropped 5 pages from {tier}." in host.run("clear", "--tier", tier, "--yes").stdout
+    assert host.pages() == left
+
+
+def test_with_no_server_the_memory_is_freed_and_other_files_stay(host):
+    host.fill("one", 5)
+    others = [host.ram / "mine", host.ssd / "mine", host.ssd / f"ucm-{os.geteuid()}/v1/mine"]
+    for file in others:
+        file.write_text("kept")
+    assert host.json("clear", "--yes") == {"host_pages": 5, "disk_pages": 5, "memory_freed": True}
+    assert sum(file.stat().st_size for file in host.ram.rglob("*")) < 64 * 1024
+    assert [file.read_text() for file in others] == ["kept"] * 3
+
+
+def test_beside_a_server_pinned_pages_and_the_memory_stay(host):
+    host.fill("one", 5)
+    with host.open() as store:
+        shelf = store.shelf("one", FORMAT)
+        hit = store.lookup(keys(2), [Need(shelf)])
+        out = host.run("clear", "--yes").stdout
+        at = hit.offsets(shelf)[1, 0]
+        assert store.memory[at : at + FORMAT.part_bytes] == page_bytes("one", 1)
+        hit.release()
+    assert "Dropped 3 pages from host" in out
+    assert "stays reserved" in out
+
+
+@pytest.mark.parametrize(("name", "left"), [("abcd12", 6), ("abcd3", 5), ("team", 1)])
+def test_a_namespace_by_its_id_its_start_or_its_tag(host, name, left):
+    host.fill("abcd12", 1)
+    host.fill("abcd34", 2, tag="team")
+    host.fill("ef5678", 4, tag="team")
+    host.run("clear", "--namespace", name, "--yes")
+    assert host.pages() == (left, left)
+
+
+@pytest.mark.parametrize(("name", "cause"), [("abcd", "several"), ("", "No "), ("other", "No ")])
+def test_a_name_that_is_not_one_namespace_drops_nothing(host, name, cause):
+    host.fill("abcd12", 1)
+    host.fill("abcd34", 2)
+    message = host.run("clear", "--namespace", name, "--yes", status=2).stderr
+    assert cause in message
+    assert "abcd34, abcd12" in message
+    assert host.pages() == (3, 3)
+
+
+def test_clearing_no_store_makes_none(host):
+    assert host.json("clear", "--yes") == {"host_pages": 0, "disk_pages": 0, "memory_freed": False}
+    assert not host.ssd.exists()
+    assert list(host.ram.iterdir()) == []

@@ -1,0 +1,67 @@
+import os
+import re
+
+from tests.support.commands import FORMAT, keys
+from ucm.store import Need
+from ucm.units import MIB
+
+
+def test_before_any_server_it_shows_the_settings_and_makes_nothing(host):
+    found = host.json("status")
+    assert (found["host"]["used_bytes"], found["host"]["capacity_bytes"]) == (0, 8 * MIB)
+    assert (found["disk"]["used_bytes"], found["disk"]["capacity_bytes"]) == (0, 16 * MIB)
+    assert (found["namespaces"], found["remote"]) == ([], None)
+    assert "No pages are cached" in host.run("status").stdout
+    assert re.search(r"disk +off", host.run("status", UCM_DISK_SIZE="0").stdout)
+    assert not host.ssd.exists()
+    assert list(host.ram.iterdir()) == []
+
+
+def test_use_and_the_cap_in_force_beside_a_running_store(host):
+    host.fill("one", 10)
+    with host.open() as store:
+        hit = store.lookup(keys(3), [Need(store.shelf("one", FORMAT))])
+        found = host.json("status", UCM_HOST_SIZE="32MiB")
+        out = host.run("status").stdout
+        hit.release()
+    assert found["host"]["capacity_bytes"] == 8 * MIB
+    assert found["host"]["used_bytes"] == found["disk"]["used_bytes"] == 10 * FORMAT.slot_bytes
+    assert re.search(r"host +80 KiB +8 MiB +1% +10 +1 attached, 3 pinned", out)
+    assert re.search(r"one +org/model +80 KiB +80 KiB", out)
+
+
+def test_it_says_which_ingredient_keeps_one_models_namespaces_apart(host):
+    rope = '{"original_max_position_embeddings": 8192, "rope_type": "yarn", "factor": %d}'
+    host.fill("old", 2, weights="w", dtype="float16", rope=rope % 4, tag="a")
+    host.fill("unrelated", 2, model="org/other", weights="x")
+    host.fill("new", 2, weights="w", dtype="bfloat16", rope=rope % 8)
+    assert {info["id"]: info["differs_from"] for info in host.json("status")["namespaces"]} == {
+        "new": None,
+        "unrelated": None,
+        "old": {"id": "new", "ingredients": ["dtype", "rope", "tag"]},
+    }
+    out = host.run("status").stdout
+    assert re.search(r"dtype +bfloat16 +float16", out)
+    assert re.search(r'rope +\.\.\..*"factor": 8} +\.\.\..*"factor": 4}', out)
+    assert re.search(r"tag +not set +a", out)
+    assert not re.search(r"^weights", out, re.MULTILINE)
+
+
+def test_a_models_name_stays_text(host):
+    host.fill("one", 1, model="[/red]\x1b[2J")
+    assert r"[/red]\x1b[2J" in host.run("status").stdout
+
+
+def test_a_store_of_another_version_is_named(host):
+    other = host.ssd / f"ucm-{os.geteuid()}/v2"
+    other.mkdir(parents=True)
+    assert f"{other} is a store of another ucm version" in host.run("status").stdout
+
+
+def test_the_remote_tier(host, tmp_path):
+    (tmp_path / "share").mkdir()
+    url = (tmp_path / "share").as_uri()
+    found = host.json("status", UCM_REMOTE_URL=url, UCM_REMOTE_SIZE="64MiB")["remote"]
+    assert (found["url"], found["reachable"], found["capacity_bytes"]) == (url, True, 64 * MIB)
+    out = host.run("status", UCM_REMOTE_URL=f"{url}/not-mounted").stdout
+    assert re.search(r"remote +unreachable", out)

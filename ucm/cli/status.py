@@ -1,0 +1,179 @@
+"""`ucm status`: how full the tiers are, and with whose pages."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from datetime import datetime
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.text import Text
+
+from ucm.cli import common
+from ucm.cli.common import count, format_size
+from ucm.config import Settings
+from ucm.store import admin, remote
+from ucm.store.namespaces import NamespaceInfo, differences
+from ucm.store.options import StoreError
+
+SHORT_ID_CHARS = 12
+REMOTE_TIMEOUT_S = 5.0
+_MAX_VALUE_CHARS = 40
+
+
+@click.command("status")
+@common.json_option
+def command(as_json: bool) -> None:
+    """Show how full the tiers are, and with which models.
+
+    Where one model has pages under several namespaces, this says what sets each apart from the
+    newest: that is why a server does not hit them. Safe beside running servers.
+    """
+    settings = common.settings()
+    store = admin.status(settings.store_options(to_inspect=True))
+    far = remote_status(settings, REMOTE_TIMEOUT_S)
+    if as_json:
+        result = asdict(store) | {"remote": asdict(far) if far else None}
+        for info, entry in zip(store.namespaces, result["namespaces"], strict=True):
+            entry["differs_from"] = _differs_from(info, store.namespaces)
+        common.print_json(result)
+        return
+    console = common.console()
+    _print_tiers(console, store, far)
+    _print_namespaces(console, store.namespaces)
+    _print_differences(console, store.namespaces)
+    for path in store.other_formats:
+        console.print(f"\n{path} is a store of another ucm version, which this one leaves alone.")
+
+
+def remote_status(
+    settings: Settings, timeout_s: float, *, bandwidth: bool = False
+) -> remote.RemoteStatus | None:
+    """None if the tier is off. A missing client package is one more way to be unreachable."""
+    url = settings.remote_url
+    if url is None:
+        return None
+    try:
+        return remote.probe(
+            url, capacity_bytes=settings.remote_size, timeout_s=timeout_s, bandwidth=bandwidth
+        )
+    except StoreError as error:
+        return remote.RemoteStatus(str(remote.parse_url(url)), error=str(error))
+
+
+def _print_tiers(
+    console: Console, store: admin.StoreStatus, far: remote.RemoteStatus | None
+) -> None:
+    table = common.table("Tier", ">Used", ">Capacity", ">Full", ">Pages", "State", "Where")
+    for column in table.columns[:5]:
+        column.no_wrap = True
+    for name, tier in (("host", store.host), ("disk", store.disk)):
+        if not tier.paths:
+            table.add_row(name, *[""] * 4, "off")
+            continue
+        use = _use(tier.used_bytes, tier.capacity_bytes)
+        table.add_row(name, *use, f"{tier.pages:,}", _state(tier), "\n".join(map(str, tier.paths)))
+    if far is None:
+        table.add_row("remote", *[""] * 4, "off")
+    elif far.reachable:
+        use = _use(far.used_bytes, far.capacity_bytes)
+        table.add_row("remote", *use, "", f"{far.round_trip_ms:.2f} ms away", far.url)
+    else:
+        table.add_row("remote", *[""] * 4, Text("unreachable", style="red"), far.url)
+    console.print(table)
+    if far and far.error:
+        console.print(f"\nThe remote tier: {far.error}")
+
+
+def _use(used_bytes: int | None, capacity_bytes: int | None) -> list[str]:
+    sizes = ["unknown" if n is None else format_size(n) for n in (used_bytes, capacity_bytes)]
+    known = used_bytes is not None and capacity_bytes
+    return [*sizes, f"{(used_bytes or 0) / (capacity_bytes or 1):.0%}" if known else ""]
+
+
+def _state(tier: admin.TierStatus) -> Text:
+    if not tier.exists:
+        return Text("not made yet")
+    if not tier.healthy:
+        return Text("failing: see the server's log", style="red")
+    if not tier.processes:
+        return Text("idle")
+    pinned = f", {tier.pinned_pages:,} pinned" if tier.pinned_pages else ""
+    return Text(f"{tier.processes:,} attached{pinned}")
+
+
+def _print_namespaces(console: Console, found: Sequence[NamespaceInfo]) -> None:
+    console.print()
+    if not found:
+        console.print("No pages are cached on this host.")
+        return
+    table = common.table("Namespace", "Model", ">Host", ">Disk", "Last started")
+    for column in (table.columns[0], *table.columns[2:]):
+        column.no_wrap = True
+    for info in found:
+        started = f"{datetime.fromtimestamp(info.last_started):%Y-%m-%d %H:%M}"
+        table.add_row(
+            short_id(info),
+            _printable(info.model) or "unknown",
+            format_size(info.host_bytes),
+            format_size(info.disk_bytes),
+            started if info.last_started else "unknown",
+        )
+    console.print(table)
+
+
+def short_id(info: NamespaceInfo) -> str:
+    """A digest is cut short; `ucm clear` takes the start of one."""
+    is_digest = all(character in "0123456789abcdef" for character in info.id)
+    return info.id[:SHORT_ID_CHARS] if is_digest else info.id
+
+
+def _newest_of_model(info: NamespaceInfo, found: Sequence[NamespaceInfo]) -> NamespaceInfo | None:
+    """The most recently started namespace of the same model, unless that is `info` itself."""
+    newest = next(other for other in found if other.model == info.model)
+    return newest if info.model and newest is not info else None
+
+
+def _differs_from(info: NamespaceInfo, found: Sequence[NamespaceInfo]) -> dict[str, Any] | None:
+    newest = _newest_of_model(info, found)
+    if newest is None:
+        return None
+    return {"id": newest.id, "ingredients": differences(info.ingredients, newest.ingredients)}
+
+
+def _print_differences(console: Console, found: Sequence[NamespaceInfo]) -> None:
+    for info in found:
+        newest = _newest_of_model(info, found)
+        if newest is None:
+            continue
+        names = differences(info.ingredients, newest.ingredients)
+        console.print(
+            f"\nThe newest namespace of {_printable(info.model)} cannot hit the pages of "
+            f"{short_id(info)}. They differ in {count(len(names), 'ingredient')}:"
+        )
+        table = common.table("Ingredient", f"{short_id(newest)} (newest)", short_id(info))
+        for name in names:
+            pair = (newest.ingredients.get(name), info.ingredients.get(name))
+            table.add_row(_printable(name), *_where_they_differ(*pair))
+        console.print(table)
+
+
+def _where_they_differ(first: str | None, second: str | None) -> list[str]:
+    """Long values are cut to a window around their first difference."""
+    texts = ["not set" if value is None else value or '""' for value in (first, second)]
+    same = next((at for at, (a, b) in enumerate(zip(*texts, strict=False)) if a != b), None)
+    same = min(map(len, texts)) if same is None else same
+    start = 0 if same < _MAX_VALUE_CHARS - 10 else same - 20
+    end = start + _MAX_VALUE_CHARS
+    if max(map(len, texts)) <= _MAX_VALUE_CHARS:
+        start, end = 0, _MAX_VALUE_CHARS
+    return [
+        _printable("..." * (start > 0) + text[start:end] + "..." * (len(text) > end))
+        for text in texts
+    ]
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else ascii(text)[1:-1]
