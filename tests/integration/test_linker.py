@@ -1,0 +1,279 @@
+"""The linker's obligations to SGLang, on its real tree and pool, call by call."""
+
+import threading
+
+import pytest
+import torch
+
+pytest.importorskip("sglang")
+
+from tests.support import models
+from tests.support.engine import Engine
+from tests.support.logs import parse, wait_until
+from tests.support.server import Folders
+from ucm import logger
+from ucm.integration.sglang import offloads, stagings, ucm_direct_linker
+from ucm.store import Reservation, Shelf, admin
+from ucm.transfer import TransferError
+
+
+@pytest.fixture
+def new_engine():
+    engines = []
+    with Folders("32MiB", "32MiB") as folders:
+        yield lambda **options: engines.append(Engine(folders, **options)) or engines[-1]
+        for engine in engines:
+            engine.close()
+    logger.configure_from_environment()
+
+
+@pytest.fixture
+def engine(new_engine):
+    return new_engine()
+
+
+def stored(engine, tokens=160):
+    ids = models.prompt(tokens)
+    kv = engine.compute(ids)
+    engine.flush()
+    return ids, kv
+
+
+def drop_from_ram(engine):
+    assert engine.store.flush(60)
+    admin.clear(engine.linker._opened.settings.store_options(), ["host"], None)
+
+
+class Gate:
+    """Holds the calls of a method until it is opened."""
+
+    def __init__(self, monkeypatch, owner, name):
+        self.reached, self.opened = threading.Event(), threading.Event()
+        method = getattr(owner, name)
+
+        def held(*args, **kwargs):
+            self.reached.set()
+            assert self.opened.wait(60)
+            return method(*args, **kwargs)
+
+        monkeypatch.setattr(owner, name, held)
+
+
+def test_a_thousand_lookups_and_an_abort_leave_no_pin(engine):
+    ids, _ = stored(engine)
+    assert engine.store.flush(60)
+    for _ in range(1000):
+        req = engine.enqueue(ids)
+        assert engine.try_match(req) and req.host_hit_length == 160
+    assert engine.pinned_pages == 10
+    engine.abort(req)
+    engine.step()
+    assert engine.pinned_pages == 0
+
+
+def test_a_matched_hit_survives_a_clear_until_it_is_loaded(engine):
+    ids, kv = stored(engine)
+    req = engine.enqueue(ids)
+    assert engine.match(req) == 160
+    drop_from_ram(engine)
+    slots = engine.queue_load(req)
+    assert engine.run_batch() == [] and torch.equal(engine.read(slots), kv)
+    assert engine.pinned_pages == 0
+
+
+def test_a_hit_that_is_gone_at_load_is_recomputed(engine):
+    ids, _ = stored(engine)
+    req = engine.enqueue(ids)
+    assert engine.match(req) == 160
+    engine.step()
+    drop_from_ram(engine)
+    assert engine.tree.linker.load_back(req)[0] == 0
+    assert engine.allocator.available_size() == engine.allocator.size
+
+
+def test_a_cancelled_load_writes_nothing(engine):
+    ids, _ = stored(engine)
+    assert engine.store.flush(60)
+    req = engine.enqueue(ids)
+    engine.match(req)
+    slots = engine.queue_load(req)
+    engine.abort(req)
+    assert engine.tree.ready_to_load_host_cache() == -1
+    assert (engine.read(slots) == -1).all() and engine.pinned_pages == 0
+
+
+def test_a_failed_copy_fails_its_batch_and_leaves_no_pin(engine, monkeypatch, capsys):
+    ids, _ = stored(engine)
+    assert engine.store.flush(60)
+    req = engine.enqueue(ids, rid="r")
+    engine.match(req)
+    engine.queue_load(req)
+    monkeypatch.setattr(engine.linker.backend.copier, "load", lambda *_: 1 / 0)
+    assert engine.run_batch() == ["r"] and engine.pinned_pages == 0
+    (failed,) = [e for e in parse(capsys.readouterr().out) if e.tag == "CacheLoad"]
+    assert (failed.level, failed.kind, failed["reason"]) == ("E", "load_failed", "copy_error")
+
+
+def test_acks_keep_their_order_when_jobs_fail_or_are_shed(engine, monkeypatch):
+    monkeypatch.setattr(offloads, "MAX_QUEUED_JOBS", 3)
+    copier = engine.linker.backend.copier
+    outcomes = iter([copier.offload, None, copier.offload])
+
+    def offload(*args):
+        if (real := next(outcomes)) is None:
+            raise TransferError("injected")
+        real(*args)
+
+    monkeypatch.setattr(copier, "offload", offload)
+    gate = Gate(monkeypatch, copier, "offload")
+    for _ in range(4):
+        engine.compute(models.prompt(32))
+    assert len(engine.tree.linker.pending_offloads) == 4
+    assert engine.linker.num_completed_offloads() == 0  # the fourth is shed, behind the others
+    gate.opened.set()
+    engine.linker.drain_offloads()
+    assert engine.linker.num_completed_offloads() == 4
+    assert [engine.linker.pop_completed_offload() for _ in range(4)] == [True, False, True, False]
+    assert engine.store.flush(60) and engine.store.stats()["host"].pages == 4
+
+
+def test_reset_waits_for_the_offload_that_reads_the_pool(engine, monkeypatch):
+    gate = Gate(monkeypatch, engine.linker.backend.copier, "offload")
+    ids = models.prompt(160)
+    kv = engine.compute(ids)
+    assert gate.reached.wait(60)
+    threading.Timer(0.2, gate.opened.set).start()
+    engine.tree.reset()
+    assert gate.opened.is_set() and engine.linker.num_completed_offloads() == 0
+    engine.flush()
+    assert torch.equal(engine.restore(ids), kv)
+
+
+def test_batches_overlap_and_name_their_parents(engine, monkeypatch):
+    monkeypatch.setattr(offloads, "BATCH_BYTES", 4 * 16 * 4 * 2 * 4 * 16 * 2)
+    reserved, reserve, commit = [], Shelf.reserve, Reservation.commit
+
+    def record(shelf, keys, parent, wait_s):
+        reserved.append((parent, keys))
+        return reserve(shelf, keys, parent, wait_s)
+
+    def commit_after_the_next_batch_began(write):
+        wait_until(lambda: len(reserved) > 1, "the second batch", 10)
+        commit(write)
+
+    monkeypatch.setattr(Reservation, "commit", commit_after_the_next_batch_began)
+    monkeypatch.setattr(Shelf, "reserve", record)
+    ids = models.prompt(192)
+    kv = engine.compute(ids[:160])
+    engine.settle()
+    engine.compute(ids)
+    engine.flush()
+    assert [len(keys) for _, keys in reserved] == [4, 4, 2, 2]
+    assert [parent for parent, _ in reserved] == [None] + [keys[-1] for _, keys in reserved[:-1]]
+    assert torch.equal(engine.restore(ids[:160]), kv)
+
+
+def test_restored_pages_are_not_copied_back(engine, monkeypatch):
+    ids, _ = stored(engine)
+    monkeypatch.setattr(engine.linker.backend.copier, "offload", lambda *_: 1 / 0)
+    engine.compute(ids)
+    engine.linker.drain_offloads()
+    assert engine.linker.pop_completed_offload() is True
+
+
+def test_an_offload_keeps_the_namespace_of_its_submission(engine, monkeypatch):
+    gate = Gate(monkeypatch, offloads.Offloads, "_run_job")
+    ids = models.prompt(160)
+    kv = engine.compute(ids)
+    tracker = engine.linker.backend.identity._tracker
+    old = tracker.namespace
+    tracker.namespace = type(old).of(old.model, old.ingredients | {"weights": "new"})
+    assert engine.match(engine.enqueue(models.prompt(32))) == 0
+    gate.opened.set()
+    engine.flush()
+    assert engine.match(engine.enqueue(ids)) == 0
+    tracker.namespace = old
+    assert torch.equal(engine.restore(ids), kv)
+
+
+def test_a_miss_or_a_ram_hit_is_not_held_and_takes_no_vote(engine, monkeypatch):
+    ids, _ = stored(engine)
+    monkeypatch.setattr(engine.linker._replica, "all_true", lambda votes: 1 / 0)
+    for prompt in (ids, models.prompt(160)):
+        assert engine.try_match(engine.enqueue(prompt))
+        engine.step()
+
+
+def test_ranks_vote_once_a_step_and_only_while_a_request_is_held(engine, monkeypatch):
+    ballots = []
+    engine.linker._replica.is_alone = False
+    monkeypatch.setattr(engine.linker._replica, "all_true", lambda v: ballots.append(v) or v)
+    engine.step()
+    requests = [engine.enqueue(models.prompt(160)) for _ in range(24)]
+    engine.step()
+    assert all(engine.try_match(req) for req in requests)
+    engine.step()
+    assert ballots == [[True] * 24]
+    assert engine.try_match(engine.enqueue(models.prompt(160)))  # enqueued after the step's vote
+
+
+def test_pages_that_left_ram_while_the_request_waited_are_staged(engine):
+    ids, kv = stored(engine)
+    req = engine.enqueue(ids)
+    engine.run_batch()
+    drop_from_ram(engine)
+    assert engine.match(req) == 160
+    slots = engine.queue_load(req)
+    assert engine.run_batch() == [] and torch.equal(engine.read(slots), kv)
+
+
+def test_pages_that_left_the_device_while_the_request_waited_are_staged(engine):
+    ids = models.prompt(160)
+    engine.compute(ids)
+    req = engine.enqueue(ids)
+    engine.run_batch()
+    engine.flush()
+    drop_from_ram(engine)
+    assert engine.match(req) == 160
+
+
+def test_the_pins_of_a_forgotten_request_expire(engine, monkeypatch):
+    monkeypatch.setattr(stagings, "TTL_S", 0.0)
+    ids, _ = stored(engine)
+    drop_from_ram(engine)
+    engine.enqueue(ids)
+    wait_until(lambda: engine.store.stats()["host"].pages == 10, "staging")
+    wait_until(lambda: engine.step() or engine.pinned_pages == 0, "the pins to expire", 20)
+
+
+def test_waiting_requests_pin_only_their_share(new_engine, monkeypatch):
+    monkeypatch.setattr(ucm_direct_linker, "STAGING_SHARE", 0.025)
+    engine = new_engine()
+    prompts = [stored(engine)[0] for _ in range(8)]
+    drop_from_ram(engine)
+    requests = [engine.enqueue(ids) for ids in prompts]
+    for req in requests:
+        assert engine.match(req) == 160
+        wait_until(lambda: engine.pinned_pages <= 30, "postponed stagings to let go", 20)
+        engine.queue_load(req)
+        assert engine.run_batch() == []
+
+
+def test_no_clock_is_read_for_a_lookup_below_debug(new_engine, monkeypatch):
+    engine = new_engine(log_level="info")
+    ids, _ = stored(engine)
+    req = engine.enqueue(ids)
+    monkeypatch.setattr(ucm_direct_linker, "time", None)
+    assert engine.try_match(req) and req.host_hit_length == 160
+    logger.configure("debug")
+    assert engine.try_match(req) and req.host_hit_length == 0  # now the missing clock shows
+
+
+def test_close_is_idempotent_and_ends_every_thread(new_engine):
+    before = set(threading.enumerate())
+    engine = new_engine()
+    ids, kv = stored(engine)
+    assert torch.equal(engine.restore(ids), kv)
+    engine.linker.close()
+    engine.linker.close()
+    assert [t.name for t in set(threading.enumerate()) - before if "ucm" in t.name] == []
