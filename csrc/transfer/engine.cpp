@@ -9,7 +9,7 @@ namespace {
 // Long enough to make taking a task free, short enough to share the end of a layer.
 constexpr i64 kTaskBytes = 512 << 10;
 // A smaller copy stays in cache for the checksum or the forward pass that reads it next.
-constexpr i64 kStreamingBytes = 8 << 20;
+constexpr i64 kStreamingBytes = 4 << 20;
 
 }  // namespace
 

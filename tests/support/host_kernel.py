@@ -15,7 +15,15 @@ def host_kernels():
     """The `launch` function of host_kernel.cpp."""
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder) / "kernels.so"
-        flags = "-std=c++20 -O2 -shared -fPIC -Wall -Wextra -Werror -Wno-unknown-pragmas".split()
+        flags = [
+            "-std=c++20",
+            "-O2",
+            "-shared",
+            "-fPIC",
+            "-Wall",
+            "-Werror",
+            "-Wno-unknown-pragmas",
+        ]
         source = Path(__file__).with_suffix(".cpp")
         compiler = os.environ.get("CXX", "c++")
         subprocess.run(

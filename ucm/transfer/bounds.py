@@ -25,7 +25,7 @@ class Chunks:
             raise ValueError(f"Chunks must be disjoint ranges within {host.size} bytes")
 
     def locate(self, move: Move) -> Int64Array:
-        """Check a move without reading its indices; return the chunk of each part, -1 if skipped."""
+        """Check a move without reading its indices. Returns each part's chunk, -1 if skipped."""
         _check_shapes(move)
         offsets = move.offsets
         chunk = np.searchsorted(self.starts, offsets, side="right") - 1
@@ -62,7 +62,7 @@ def bad_indices(name: str) -> TransferError:
 
 
 def page_numbers(layout: PoolLayout, indices: torch.Tensor) -> Int64Array:
-    """The checked page of each run of indices. Waits for the current stream if they are on a GPU."""
+    """The checked page of each run of indices. On a GPU this waits for the current stream."""
     slots = indices.cpu().numpy().astype(np.int64)
     if slots.size % layout.page_size:
         raise bad_indices(layout.name)

@@ -64,11 +64,6 @@ class DeviceCopier(Copier):
     def __init__(
         self, layouts: Sequence[PoolLayout], host: HostMemory, num_layers: int, device: Device
     ) -> None:
-        for layout in layouts:
-            if layout.device != device.device or layout.buffers[-1].layer >= num_layers:
-                raise ValueError(
-                    f"Pool {layout.name} must be on {device.device}, in layers below {num_layers}"
-                )
         self._layouts = frozenset(layouts)
         self._chunks = Chunks(host)
         self._num_layers = num_layers
@@ -98,8 +93,8 @@ class DeviceCopier(Copier):
         return stored
 
 
-def batches(count: int, item_bytes: int, batch_bytes: int = BATCH_BYTES) -> Iterator[slice]:
-    step = max(1, batch_bytes // item_bytes)
+def batches(count: int, item_bytes: int, batch_bytes: int | None = None) -> Iterator[slice]:
+    step = max(1, (batch_bytes or BATCH_BYTES) // item_bytes)
     return (slice(first, first + step) for first in range(0, count, step))
 
 

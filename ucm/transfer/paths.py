@@ -10,6 +10,7 @@ import torch
 
 from ucm.logger import init_logger
 from ucm.transfer.base import Copier, HostMemory, TransferError
+from ucm.transfer.bounds import Chunks
 from ucm.transfer.cuda.bounce import BounceCopier
 from ucm.transfer.cuda.copier import CudaCopier
 from ucm.transfer.cuda.gpu import Gpu
@@ -52,7 +53,7 @@ def open_copier(
 
 
 class Paths:
-    """The ways to copy these pools. Each method returns a checked copier or raises TransferError."""
+    """The ways to copy these pools. Each returns a checked copier or raises TransferError."""
 
     def __init__(
         self,
@@ -63,6 +64,13 @@ class Paths:
         copy_blocks: int | None,
         cupy: Any = None,
     ) -> None:
+        # A caller's mistakes are raised here, since no other path would mend them.
+        Chunks(host)
+        for layout in layouts:
+            if layout.device != device.device or layout.buffers[-1].layer >= num_layers:
+                raise ValueError(
+                    f"Pool {layout.name} must be on {device.device}, in layers below {num_layers}"
+                )
         self._cupy = cupy
         self._probe = Probe(host, device.device)
         self._layouts = [*layouts, self._probe.layout]

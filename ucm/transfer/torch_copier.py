@@ -11,6 +11,7 @@ from ucm.transfer.threaded import Parts, ThreadedCopier
 class TorchCopier(ThreadedCopier):
     name = "torch"
 
+    @torch.inference_mode()  # the pool may have been described in that mode
     def _to_pool(self, parts: Parts, layers: range) -> None:
         layout = parts.move.layout
         pages, numbers = _on_device(parts)

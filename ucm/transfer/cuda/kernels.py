@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,7 +32,7 @@ def source_folder() -> Path:
     raise TransferError(f"The kernel sources are missing from {here / 'src'}: reinstall ucm-linker")
 
 
-def compile_kernels(nvrtc: Any, arch: int, options: Sequence[str] = ()) -> Compiled:
+def compile_kernels(nvrtc: Any, arch: int) -> Compiled:
     """Compile for compute capability `arch` (90 for 9.0), given the module `cupy.cuda.nvrtc`."""
     known = [candidate for candidate in nvrtc.getSupportedArchs() if candidate <= arch]
     if not known:
@@ -44,7 +43,7 @@ def compile_kernels(nvrtc: Any, arch: int, options: Sequence[str] = ()) -> Compi
     source, header = ((folder / name).read_text("utf-8") for name in ("kernels.cu", "buffer.h"))
     program = nvrtc.createProgram(source, "kernels.cu", [header.encode()], [b"buffer.h"])
     try:
-        nvrtc.compileProgram(program, (f"-arch={target}", "-std=c++17", *options))
+        nvrtc.compileProgram(program, (f"-arch={target}", "-std=c++17"))
         ptx = nvrtc.getPTX(program)
         # CuPy drops the last byte of either, taking it for a string's terminator.
         return Compiled((nvrtc.getCUBIN(program) if native else ptx) + b"\0", ptx)

@@ -1,4 +1,4 @@
-"""Picks the launch shape: the fewest blocks that fill the link, leaving the other SMs to compute."""
+"""Picks the launch shape: the fewest blocks that fill the link, leaving other SMs to compute."""
 
 from __future__ import annotations
 

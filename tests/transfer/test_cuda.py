@@ -1,0 +1,214 @@
+"""The CUDA copier against streams that run work late, and against a driver that fails."""
+
+import sys
+from contextlib import closing
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.gpu.cases import Tier, plain_pool
+from tests.gpu.races import RACES, run_race
+from tests.support import fake_gpu
+from ucm.transfer import TransferError, open_copier
+from ucm.transfer.cuda.copier import layer_groups
+from ucm.transfer.cuda.launcher import Blocks
+from ucm.transfer.cuda.tuning import fewest_blocks
+from ucm.transfer.paths import import_cupy
+from ucm.transfer.selfcheck import selfcheck
+
+
+def fail_call(monkeypatch, owner, name, number):
+    """Make the call with this number, counted from 1, raise."""
+    real, calls = getattr(owner, name), []
+
+    def call(*arguments):
+        calls.append(arguments)
+        if len(calls) == number:
+            raise RuntimeError("cudaErrorMemoryAllocation")
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, name, call)
+
+
+@pytest.mark.parametrize(("race", "wait"), RACES.items())
+def test_a_race_is_won_with_its_wait_and_lost_without(race, wait):
+    assert run_race(fake_gpu.FakeGpu(), race)
+    assert not run_race(fake_gpu.FakeGpu(), race, without=wait)
+
+
+@pytest.mark.parametrize(
+    "race", ["slow_writer_before_offload", "slow_reader_before_load", "indices_written_late"]
+)
+@pytest.mark.parametrize("path", ["cuda-bounce", "torch-on-gpu"], indirect=True)
+def test_the_slower_paths_wait_for_both_streams_too(gpu, path, race, monkeypatch):
+    monkeypatch.setattr("tests.gpu.races.Tier", lambda: Tier(is_tmpfs=path.is_tmpfs))
+    gpu.open = path.open
+    assert run_race(gpu, race)
+    assert not run_race(gpu, race, without=RACES[race])
+
+
+def test_a_batch_is_queued_without_waiting_in_one_launch_per_group(gpu, tier):
+    pool = plain_pool(gpu.device, layers=32)
+    moves = [pool.move([page], tier.take(pool.layout, 1)) for page in range(3)]
+    with closing(gpu.open([pool.layout], tier.host, 32, copy_blocks=3)) as copier:
+        before = pool.snapshot()
+        gpu.launches, gpu.synchronisations, gpu.counters[:] = [], 0, 0
+        allocations = len(gpu.cupy.runtime.allocations)
+        load = copier.load(moves, copier.fence())
+        load.wait_layer(0)
+        assert gpu.launches == [("resolve", 1)] * 3 + [("scatter", 3)] * 8
+        assert gpu.synchronisations == 0 and not load.done()
+        assert len(gpu.cupy.runtime.allocations) == allocations
+        gpu.api.current_stream().synchronize()
+        assert list(map(torch.equal, pool.snapshot(), before)) == [False] * 2 + [True] * 62
+        assert load.finish()
+        assert list(gpu.counters) == [0, 2 * sum(move.size_bytes for move in moves) // 16, 0]
+
+
+def test_a_load_does_not_wait_for_forward_work_queued_after_its_fence(gpu, pool, tier):
+    with closing(gpu.open([pool.layout], tier.host, 4)) as copier:
+        fence, ran = copier.fence(), []
+        gpu.forward_stream.enqueue(lambda: ran.append(True))
+        assert copier.load([pool.move([1], tier.take(pool.layout, 1))], fence).finish()
+        assert not ran
+
+
+@pytest.mark.parametrize("layers", [1, 2, 7, 8, 9, 32, 61, 126])
+def test_layer_groups_cover_the_layers_in_order(layers):
+    groups = layer_groups(layers)
+    assert [layer for group in groups for layer in group] == list(range(layers))
+    assert all(groups) and len(groups) <= 8 and len(groups[0]) == 1
+
+
+def test_opening_launches_every_kernel_and_access_width(gpu, pool, tier):
+    gpu.open([pool.layout], tier.host, 4).close()
+    assert {name for name, _ in gpu.launches} == {"resolve", "scatter", "gather"}
+    assert gpu.counters[1] and gpu.counters[2]
+
+
+def test_each_chunk_is_registered_and_close_leaves_nothing(gpu, pool, tier):
+    runtime, streams = gpu.cupy.runtime, []
+    for _ in range(2):
+        copier = gpu.open([pool.layout], tier.host, 4)
+        assert runtime.registered == [(tier.host.address + at, n) for at, n in tier.host.chunks]
+        copier.close()
+        copier.close()
+        assert not runtime.registered and not runtime.allocations
+        streams.append(len(gpu.streams))
+    assert streams[0] == streams[1]
+
+
+@pytest.mark.parametrize("call", ["hostRegister", "pointerGetAttributes"])
+def test_a_failed_registration_is_rolled_back(gpu, pool, tier, monkeypatch, capsys, call):
+    fail_call(monkeypatch, gpu.cupy.runtime, call, 3)
+    with closing(gpu.open([pool.layout], tier.host, 4)) as copier:
+        assert copier.name == "cuda-bounce"
+        assert len(gpu.cupy.runtime.ranges) >= 2 and not gpu.cupy.runtime.registered
+    assert "cannot register chunk 3 of 3" in capsys.readouterr().out
+
+
+def test_a_tier_outside_tmpfs_is_not_registered(gpu, pool, capsys):
+    tier = Tier(is_tmpfs=False)
+    gpu.open([pool.layout], tier.host, 4).close()
+    assert not gpu.cupy.runtime.ranges and not gpu.cupy.runtime.allocations
+    assert "not on tmpfs" in capsys.readouterr().out
+
+
+def test_a_chunk_mapped_to_other_memory_falls_back_to_torch(gpu, pool, tier, capsys):
+    runtime, elsewhere = gpu.cupy.runtime, np.zeros(1 << 20, np.uint8)
+    real, second = runtime.pointerGetAttributes, tier.host.address + (1 << 20)
+    stale = SimpleNamespace(devicePointer=elsewhere.ctypes.data)
+    runtime.pointerGetAttributes = lambda ptr: stale if ptr == second else real(ptr)
+    with closing(gpu.open([pool.layout], tier.host, 4)) as copier:
+        assert copier.name == "torch"
+    assert not runtime.registered and not runtime.allocations
+    assert f"to the device gave wrong bytes at offset {1 << 20}" in capsys.readouterr().out
+
+
+def test_a_gather_that_writes_nothing_is_caught(gpu, pool, tier):
+    real = gpu.run_kernel
+    gpu.run_kernel = lambda name, *arguments: name == "gather" or real(name, *arguments)
+    with pytest.raises(TransferError, match=r"copy_path is cuda, but .* from the device"):
+        gpu.open([pool.layout], tier.host, 4, "cuda")
+
+
+def test_a_compile_failure_falls_back_to_torch(gpu, pool, tier, monkeypatch, capsys):
+    fail_call(monkeypatch, gpu.cupy.nvrtc, "compileProgram", 1)
+    with closing(gpu.open([pool.layout], tier.host, 4)) as copier:
+        assert copier.name == "torch"
+    output = capsys.readouterr().out
+    assert "[W]" in output and "the compiler's log" in output
+
+
+@pytest.mark.parametrize("is_tmpfs", [True, False])
+def test_running_out_of_pinned_memory_leaks_none(gpu, pool, monkeypatch, is_tmpfs):
+    fail_call(monkeypatch, gpu.cupy.runtime, "hostAlloc", 4)
+    tier = Tier(is_tmpfs=is_tmpfs)
+    with closing(gpu.open([pool.layout], tier.host, 4)) as copier:
+        assert copier.name == "torch"
+    assert not gpu.cupy.runtime.registered and not gpu.cupy.runtime.allocations
+
+
+def test_writes_have_stopped_when_a_launch_fails(gpu, pool, tier, monkeypatch):
+    with closing(gpu.open([pool.layout], tier.host, 4)) as copier:
+        fail_call(monkeypatch, copier._gpu, "launch", 3)
+        moves = [pool.move([1], tier.take(pool.layout, 1))]
+        load = copier.load(moves, copier.fence())
+        assert not load.finish() and load.error.reason == "copy_error"
+        at_failure = pool.snapshot()
+        gpu.api.synchronize()
+        assert pool.equals(at_failure)
+        assert copier.load(moves, copier.fence()).finish()
+
+
+def test_a_device_error_is_a_failed_load(gpu, pool, tier):
+    with closing(gpu.open([pool.layout], tier.host, 4)) as copier:
+        load = copier.load([pool.move([1], tier.take(pool.layout, 1))], copier.fence())
+        gpu.counters[0] = 1
+        assert not load.finish() and "IllegalAddress" in str(load.error)
+
+
+def test_the_launch_shape_is_the_fewest_blocks_that_fill_the_link(gpu, pool, tier, monkeypatch):
+    assert fewest_blocks({2: 2.0, 4: 1.04, 8: 1.0, 16: 1.2}) == 4
+    monkeypatch.setattr("ucm.transfer.cuda.tuning._PAGES", 2)
+    with closing(gpu.open([pool.layout], tier.host, 4, copy_blocks=None)) as copier:
+        assert copier.blocks == Blocks(8, 8)
+    assert not gpu.cupy.runtime.allocations
+
+
+@pytest.mark.parametrize(("version", "extra"), [("13.0", "cuda"), ("12.9", "cuda12")])
+def test_without_cupy_the_warning_gives_the_command(
+    gpu, pool, tier, monkeypatch, capsys, version, extra
+):
+    monkeypatch.setitem(sys.modules, "cupy.cuda", None)
+    monkeypatch.setattr(torch.version, "cuda", version)
+    monkeypatch.setattr(
+        "ucm.transfer.paths.import_cupy", lambda _: import_cupy(torch.device("cuda"))
+    )
+    gpu.cupy = None
+    with closing(gpu.open([pool.layout], tier.host, 4)) as copier:
+        assert copier.name == "torch"
+    output = capsys.readouterr().out
+    assert f"CuPy is not installed: run `pip install cupy-cuda{version[:2]}x`" in output
+    assert f'pip install ".[{extra}]"' in output
+
+
+def test_a_named_path_that_cannot_work_is_refused(gpu, pool, tier):
+    with pytest.raises(TransferError, match=r"not on an NVIDIA GPU.*set it to auto"):
+        open_copier([pool.layout], tier.host, 4, copy_path="cuda")
+    with pytest.raises(TransferError, match="CPU pools only"):
+        gpu.open([pool.layout], tier.host, 4, "native")
+    with pytest.raises(TransferError, match="copy_blocks must be from 1"):
+        open_copier([pool.layout], tier.host, 4, copy_blocks=0)
+
+
+def test_selfcheck_reports_the_path_and_why_it_is_not_the_fast_one(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr("ucm.transfer.selfcheck._PAGES", 2)
+    result = selfcheck()
+    assert (result.device, result.path, result.problem) == ("cpu", "native", "")
+    monkeypatch.setitem(sys.modules, "ucm.transfer._copy", None)
+    result = selfcheck()
+    assert result.path == "torch" and "pip install ." in result.problem
