@@ -1,0 +1,56 @@
+"""The C++ core under AddressSanitizer, UndefinedBehaviorSanitizer, ThreadSanitizer and libFuzzer."""
+
+import importlib.util
+import os
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+NATIVE = Path(__file__).with_name("native")
+CSRC = Path(__file__).parents[2] / "csrc"
+CHECKED = "-fsanitize=address,undefined"
+
+
+def build(folder, compiler, program, sanitize):
+    """One translation unit for the store and one for the policy, which halves the build."""
+    units = []
+    for part in ("store", "policy"):
+        skipped = ("bind", "simulat", "hash_avx2")
+        sources = [p for p in sorted((CSRC / part).glob("*.cpp")) if not p.name.startswith(skipped)]
+        sources += [NATIVE / program] if part == "store" else []
+        units.append(folder / f"{part}.cpp")
+        units[-1].write_text("".join(f'#include "{source}"\n' for source in sources))
+    flags = ["-std=c++20", "-O1", "-g1", "-pthread", "-fno-sanitize-recover=all", f"-I{CSRC}"]
+    if arrow := importlib.util.find_spec("pyarrow"):
+        flags += ["-isystem", f"{Path(arrow.origin).parent}/include/arrow/vendored/xxhash"]
+    command = [compiler, sanitize, *flags, *units, CSRC / "store" / "hash_avx2.cpp"]
+    subprocess.run([*command, "-o", folder / "program"], check=True)
+    return folder / "program"
+
+
+def run(command, **env):
+    # The sanitizers' fixed address ranges clash with the widest address-space randomisation.
+    fixed = ["setarch", platform.machine(), "-R"]
+    allowed = shutil.which("setarch") and subprocess.run([*fixed, "true"]).returncode == 0
+    command = [*(fixed if allowed else []), *map(str, command)]
+    done = subprocess.run(command, env=os.environ | env, capture_output=True, errors="replace")
+    assert done.returncode == 0, done.stderr[-8000:]
+    return done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("sanitize", [CHECKED, "-fsanitize=thread"])
+def test_threads_under_sanitizers(tmp_path, host, sanitize, long_run):
+    program = build(tmp_path, "g++", "stress.cpp", sanitize)
+    assert "sound" in run([program, host, 30_000 if long_run else 1500])
+
+
+@pytest.mark.skipif(not shutil.which("clang++"), reason="libFuzzer needs clang")
+def test_fuzzing_the_stored_formats(tmp_path, host, long_run):
+    program = build(tmp_path, "clang++", "fuzz.cpp", f"{CHECKED},fuzzer")
+    runs = 50_000 if long_run else 1500
+    options = [f"-runs={runs}", "-seed=1", "-max_len=256", "-len_control=0", "-timeout=60"]
+    output = run([program, *options, f"-artifact_prefix={tmp_path}/"], FUZZ_FOLDER=str(host))
+    assert f"Done {runs} runs" in output

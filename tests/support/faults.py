@@ -1,0 +1,92 @@
+"""Disk faults: in the system calls, through a preloaded library, and in the files themselves."""
+
+import atexit
+import contextlib
+import functools
+import os
+import random
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+
+@functools.cache
+def library():
+    folder = tempfile.mkdtemp(prefix="ucm-faults-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    source, built = Path(__file__).with_suffix(".cpp"), f"{folder}/faults.so"
+    flags = ["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"]
+    subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", built], check=True)
+    return built
+
+
+def environment(disk):
+    return {"LD_PRELOAD": library(), "UCM_TEST_FAULT_DIR": str(disk)}
+
+
+@contextlib.contextmanager
+def injected(disk, mode, pid=0):
+    """`mode` is full, read-only, stalled, failing or no-direct."""
+    control = Path(f"{disk}.fault")
+    control.write_text(f"{mode} {pid}")
+    try:
+        yield
+    finally:
+        control.unlink()
+
+
+def slabs(disk):
+    return sorted(disk.rglob("*.slab"))
+
+
+def slots(disk):
+    """(file, offset, size) of every slot, by the documented layout."""
+    for path in slabs(disk):
+        part_bytes, parts, records = map(int, path.stem.split("-")[1].split("x"))
+        size = -(-(part_bytes + 32) // 4096) * 4096 * parts
+        start = -(-records * 64 // 4096) * 4096
+        for offset in range(start, path.stat().st_size - size + 1, size):
+            yield path, offset, size
+
+
+def read(path, offset, size):
+    with open(path, "rb") as file:
+        return os.pread(file.fileno(), size, offset)
+
+
+def write(path, offset, data):
+    with open(path, "r+b") as file:
+        os.pwrite(file.fileno(), data, offset)
+
+
+def flip_bits(disk):
+    """One bit of every slot's first part."""
+    for path, offset, _ in slots(disk):
+        at = offset + random.Random(offset).randrange(512)
+        write(path, at, bytes([read(path, at, 1)[0] ^ 4]))
+
+
+def swap_slots(disk):
+    """Every page gets the sound bytes of another."""
+    filled = [(slot, data) for slot in slots(disk) if any(data := read(*slot))]
+    assert len(filled) > 1
+    for ((path, offset, _), _), (_, data) in zip(filled, filled[1:] + filled[:1], strict=True):
+        write(path, offset, data)
+
+
+def truncate(disk):
+    for path in slabs(disk):
+        os.truncate(path, 5000)
+
+
+def delete_files(disk):
+    for path in slabs(disk):
+        path.unlink()
+
+
+def delete_folder(disk):
+    shutil.rmtree(disk)
+
+
+DAMAGE = [flip_bits, swap_slots, truncate, delete_files, delete_folder]
