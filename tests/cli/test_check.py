@@ -49,6 +49,15 @@ def test_a_file_cut_short_fails_until_it_is_repaired(host):
     assert host.json("check")["ok"]
 
 
+def test_garbled_files_fail_until_they_are_repaired(host):
+    host.fill("one", 10)
+    for file in host.ssd.rglob("*.slab"):
+        file.write_bytes(b"?" * file.stat().st_size)
+    assert not host.json("check", status=1)["ok"]
+    host.run("check", "--repair")
+    assert host.json("check")["ok"]
+
+
 def test_progress_goes_to_a_terminal_and_leaves_stdout_alone(host):
     host.fill("one", 40)
     screen, terminal = pty.openpty()

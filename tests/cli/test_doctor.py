@@ -43,7 +43,7 @@ def test_a_working_machine_passes_and_nothing_is_left_behind(host, tmp_path):
     assert found["ok"]
     assert list(checks) == list(CHECKS)
     copy = checks["copy_path"]["details"]
-    assert (copy["name"], copy["warnings"]) == ("cuda" if copy["gpu"] else "native", [])
+    assert (copy["path"], copy["problem"]) == ("native" if copy["device"] == "cpu" else "cuda", "")
     assert checks["disk"]["details"]["sample_bytes"] >= MIB
     assert checks["disk"]["details"]["read_bytes_per_s"] > 0
     assert checks["remote"]["details"]["read_bytes_per_s"] > 0
@@ -99,7 +99,7 @@ def test_a_copy_path_that_breaks_does_not_take_the_doctor_along(only, installed,
 def test_a_probe_that_hangs_is_given_up(installed):
     (installed("torch", "2.0") / "torch.py").write_text("import signal; signal.pause()")
     with pytest.raises(doctor_probes.ProbeError, match="no answer"):
-        doctor_probes.run(doctor_probes.copy_path, "", True, "auto", None, timeout_s=0.2)
+        doctor_probes.run(doctor_probes.copy_path, "auto", None, timeout_s=0.2)
 
 
 @pytest.mark.parametrize(

@@ -121,6 +121,14 @@ def test_default_sizes_do_not_shrink_on_restart(read, space):
     assert (read().host_size, read().disk_size) == (64 * MIB, 128 * MIB)
 
 
+def test_a_remembered_size_beyond_the_limit_is_not_the_default(read, cgroups):
+    Store(
+        read(UCM_HOST_SIZE="16MiB", UCM_DISK_SIZE="0").store_options(), [PageFormat("kv", 1)]
+    ).close()
+    cgroups(2, "/", {"memory.max": 12 * MIB})
+    assert read().host_size == 3 * MIB
+
+
 def test_the_default_folder_is_in_the_users_cache(read, tmp_path):
     assert read().disk_path == (tmp_path / "home/.cache/ucm",)
     assert read(XDG_CACHE_HOME="relative").disk_path == (tmp_path / "home/.cache/ucm",)

@@ -90,24 +90,27 @@ def check_plugin(_settings: Settings) -> Iterator[Finding]:
 
 
 def check_copy_path(settings: Settings) -> Iterator[Finding]:
-    folder = str(machine.existing_ancestor(settings.host_path))
-    wanted = (machine.is_in_memory(settings.host_path), settings.copy_path, settings.copy_blocks)
+    wanted = (settings.copy_path, settings.copy_blocks)
     try:
-        found = probes.run(probes.copy_path, folder, *wanted, timeout_s=IMPORT_TIMEOUT_S)
+        found = probes.run(probes.copy_path, *wanted, timeout_s=IMPORT_TIMEOUT_S)
     except probes.ProbeError as error:
         yield Finding("copy_path", "fail", f"No copy path could be opened: {error}.")
         return
-    summary = f"The {found['name']} path passed its round trip on {found['gpu'] or 'the CPU'}."
-    if found["warnings"]:
-        yield Finding("copy_path", "warn", summary, " ".join(found["warnings"]), found)
-    elif not found["gpu"]:
+    summary = (
+        f"The {found['path']} path on {found['device']} restores the right bytes: "
+        f"loads {found['load_bytes_per_s'] / 1e9:.1f} GB/s, "
+        f"offloads {found['offload_bytes_per_s'] / 1e9:.1f} GB/s."
+    )
+    if found["problem"]:
+        advice = f"The fast path does not work: {found['problem']}."
+    elif found["device"] == "cpu":
         advice = (
             "torch sees no GPU. If there should be one, check the driver, CUDA_VISIBLE_DEVICES "
             "and docker's --gpus; if not, serve with `ucm serve --cpu`."
         )
-        yield Finding("copy_path", "warn", summary, advice, found)
     else:
-        yield Finding("copy_path", "ok", summary, details=found)
+        advice = ""
+    yield Finding("copy_path", "warn" if advice else "ok", summary, advice, found)
 
 
 def check_shared_memory(settings: Settings) -> Iterator[Finding]:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import errno
 import fcntl
 import json
-import logging
 import mmap
 import os
 import subprocess
@@ -23,7 +21,6 @@ from ucm.units import MIB
 
 BLOCK_BYTES = MIB
 _WRITE_LIMIT_S = 2.0
-_SCRATCH_TIER_BYTES = 2 * MIB
 
 
 class ProbeError(Exception):
@@ -63,39 +60,10 @@ def sglang_features() -> dict[str, Any]:
     return asdict(compat.report(check_features=True))
 
 
-def copy_path(folder: str, is_tmpfs: bool, wanted: str, blocks: int | None) -> dict[str, Any]:
-    """Opens a copier as a server does, with its round trip, on a nameless file in `folder`."""
-    import torch
+def copy_path(wanted: str, blocks: int | None) -> dict[str, Any]:
+    from ucm.transfer.selfcheck import selfcheck
 
-    from ucm.transfer import Buffer, HostMemory, PoolLayout, open_copier
-
-    warnings = _collect_warnings()
-    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
-    pool = torch.zeros((64, 1, 256), dtype=torch.uint8, device="cuda" if gpu else "cpu")
-    layout = PoolLayout("doctor", [Buffer.from_token_rows(pool, 0, 16)], 16)
-    size = _SCRATCH_TIER_BYTES
-    with tempfile.TemporaryFile(dir=folder) as file:
-        os.posix_fallocate(file.fileno(), 0, size)
-        memory = mmap.mmap(file.fileno(), size)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    host = HostMemory(address, size, [(0, size)], is_tmpfs, scratch_offsets=[0])
-    stream = torch.cuda.Stream() if gpu else None
-    copier = open_copier([layout], host, 1, stream, copy_path=wanted, copy_blocks=blocks)
-    copier.close()
-    return {"name": copier.name, "gpu": gpu, "warnings": warnings}
-
-
-def _collect_warnings() -> list[str]:
-    warnings: list[str] = []
-
-    class Collector(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            warnings.append(record.getMessage())
-
-    logger = logging.getLogger("ucm")
-    logger.handlers = [Collector()]
-    logger.setLevel(logging.WARNING)
-    return warnings
+    return asdict(selfcheck(wanted, blocks))
 
 
 def disk_speed(folder: str, most_bytes: int, threads: int) -> dict[str, Any]:

@@ -35,10 +35,11 @@ def command(as_json: bool) -> None:
     store = admin.status(settings.store_options(to_inspect=True))
     far = remote_status(settings, REMOTE_TIMEOUT_S)
     if as_json:
-        result = asdict(store) | {"remote": asdict(far) if far else None}
-        for info, entry in zip(store.namespaces, result["namespaces"], strict=True):
-            entry["differs_from"] = _differs_from(info, store.namespaces)
-        common.print_json(result)
+        namespaces = [
+            asdict(info) | {"differs_from": _differs_from(info, store.namespaces)}
+            for info in store.namespaces
+        ]
+        common.print_json(asdict(store) | {"namespaces": namespaces, "remote": far and asdict(far)})
         return
     console = common.console()
     _print_tiers(console, store, far)

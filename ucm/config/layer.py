@@ -10,6 +10,8 @@ from pydantic import ValidationError
 from ucm.config.errors import shown
 from ucm.config.settings import Choices
 
+MAX_PROBLEMS_SHOWN = 10
+
 
 @dataclass(frozen=True)
 class Given:

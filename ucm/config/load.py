@@ -8,13 +8,11 @@ from typing import Any
 
 from ucm.config import machine, sources, tiers
 from ucm.config.errors import SettingsError
-from ucm.config.layer import Given, Layer
+from ucm.config.layer import MAX_PROBLEMS_SHOWN, Given, Layer
 from ucm.config.settings import NAMES, Choices, Settings
 from ucm.logger import configure, init_logger
 
 logger = init_logger(__name__)
-
-MAX_PROBLEMS_SHOWN = 10
 
 
 def load_settings(extra_config: Mapping[str, Any] | None = None) -> Settings:
@@ -65,13 +63,12 @@ def _resolved(given: dict[str, Given], ignored: list[str], environ: Mapping[str,
     warnings = [disk.warning] if disk.warning else []
     if ignored:
         warnings.append(f"These settings of the original UCM have no effect: {', '.join(ignored)}.")
-    sizes = {"host_size": host, "disk_size": disk.size}
+    found = {"host_size": host.size_bytes, "disk_size": disk.size.size_bytes}
+    fields: dict[str, Any] = {**dict(choices), **found, "disk_path": disk.paths}
+    said_by = {name: given[name].source if name in given else "default" for name in NAMES}
     return Settings.model_construct(
-        **dict(choices)
-        | {name: size.size_bytes for name, size in sizes.items()}
-        | {"disk_path": disk.paths},
-        sources={name: given[name].source if name in given else "default" for name in NAMES}
-        | {name: size.source for name, size in sizes.items()},
+        **fields,
+        sources=said_by | {"host_size": host.source, "disk_size": disk.size.source},
         defaulted=frozenset(NAMES) - chosen.keys(),
         warnings=tuple(warnings),
         disk_problem=disk.warning,

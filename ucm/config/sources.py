@@ -9,7 +9,7 @@ from typing import Any
 
 from ucm.config import original
 from ucm.config.errors import nearest, shown
-from ucm.config.layer import Layer
+from ucm.config.layer import MAX_PROBLEMS_SHOWN, Layer
 from ucm.config.settings import NAMES, variable_of
 from ucm.config.yaml_file import read_yaml
 
@@ -85,7 +85,9 @@ def _from_mapping(mapping: Mapping[str, Any], locate: original.Locate) -> Layer:
         elif key in original.KEYS:
             original.read_key(layer, mapping, key, locate)
         else:
-            layer.problems.append(f"Unknown setting {shown(key)} ({source}): {_advice(key, value)}")
+            # Finding a spelling is slow, and a file that is not ours can have thousands of keys.
+            advice = _advice(key, value) if len(layer.problems) < MAX_PROBLEMS_SHOWN else ""
+            layer.problems.append(f"Unknown setting {shown(key)} ({source}): {advice}")
     return layer
 
 

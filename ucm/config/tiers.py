@@ -52,7 +52,9 @@ def host_size(size: Given | None, path: Path) -> Size:
     room_bytes = machine.space_of([path]).total_bytes
     if 0 < room_bytes // 2 < default.size_bytes:
         default = Size(room_bytes // 2, f"default: half of a {format_size(room_bytes)} file system")
-    return _at_least(default, folders.remembered_host_size(path))
+    # A container with a lower limit than the store's creator could not make that tier again.
+    remembered_bytes = folders.remembered_host_size(path) or 0
+    return _at_least(default, remembered_bytes if remembered_bytes < memory_bytes else None)
 
 
 def disk_tier(size: Given | None, paths: Given | None, environ: Mapping[str, str]) -> DiskTier:
