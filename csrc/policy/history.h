@@ -1,6 +1,7 @@
 // What is remembered of evicted pages: four bytes each, in a set-associative table.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <optional>
@@ -11,7 +12,7 @@ namespace ucm::eviction {
 
 // Every bit pattern is a valid ghost; a tag of 0 marks a free one.
 struct Ghost {
-  uint32_t tag : 17, model : 3, group : 4, epoch : 8;
+  uint32_t tag : 16, model : 3, group : 5, epoch : 8;
 
   uint32_t age(uint32_t now) const { return (now - epoch) & 0xFF; }
 };
@@ -28,7 +29,7 @@ class History {
 
   void clear() { std::memset(ghosts_, 0, buckets_ * kWays * sizeof(Ghost)); }
 
-  // Removes and returns the key's ghost. One key in 16,000 is mistaken for another.
+  // Removes and returns the key's ghost. One key in 8,000 is mistaken for another.
   std::optional<Ghost> take(uint64_t key_hash, uint32_t model) {
     const auto [bucket, tag] = locate(key_hash);
     for (Ghost* ghost = bucket; ghost != bucket + kWays; ++ghost) {
@@ -65,7 +66,7 @@ class History {
   Address locate(uint64_t hash) const {
     hash = (hash ^ (hash >> 32)) * 0x9E3779B97F4A7C15ull;
     hash = (hash ^ (hash >> 29)) * 0xBF58476D1CE4E5B9ull;
-    const uint32_t tag = (hash >> 15) & 0x1FFFF;
+    const uint32_t tag = (hash >> 16) & 0xFFFF;
     return {ghosts_ + ((hash >> 32) * buckets_ >> 32) * kWays, tag ? tag : 1};
   }
 

@@ -1,7 +1,6 @@
 #include "policy/policy.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "policy/history.h"
 #include "policy/state.h"
@@ -13,18 +12,13 @@ using namespace eviction;
 namespace {
 
 constexpr uint32_t kMaxUses = 255;
+constexpr uint32_t kMaxDepth = 2047;
+// A prefix that has returned this often is shared, rather than one conversation's.
+constexpr uint32_t kSharedUses = 8;
 // `adopt` declines a link rather than look further than this for a cycle.
 constexpr uint32_t kMaxAncestors = 4096;
-// Keeps the epochs of ghosts, 8 bits, within the clock's 32.
-constexpr uint32_t kMaxEpochShift = 24 - State::kMinEpochBits;
 
 size_t nodes_bytes(uint32_t entries) { return (sizeof(Node) * entries + 63) / 64 * 64; }
-
-uint32_t origin_under(const Node& parent) {
-  if (parent.uses == 0) return parent.origin;
-  if (parent.children > 1 || parent.group == kGroups - 1) return kBranch;
-  return parent.uses == 1 ? kSequel : kLateSequel;
-}
 
 }  // namespace
 
@@ -44,23 +38,15 @@ void Policy::admit(uint32_t id, uint32_t size_class, uint64_t key_hash, uint32_t
   Node& node = nodes_[id];
   node.size_class = size_class;
   node.parent = kNone;
-  node.origin = kFresh;
-  uses = std::min(uses, kMaxUses);
-  if (state_->has_history) {
-    if (const auto ghost = history().take(key_hash, size_class % kModels)) {
-      model(node).returned(ghost->group, ghost->age(state_->epoch()), false);
-      uses = std::min(uses + uses_of_group(ghost->group) + 1, kMaxUses);
-    }
-  }
-  node.uses = uses;
-  uint32_t group = kFresh;
+  node.depth = 0;
+  node.uses = std::min(std::min(uses, kMaxUses) + recall(id, key_hash, parent), kMaxUses);
+  uint32_t group = node.uses ? group_of_uses(node.uses) : kRunStart;
   if (resident(parent)) {
-    node.origin = origin_under(nodes_[parent]);
+    if (!node.uses) group = kTip + group_under(node, nodes_[parent]);
     link_parent(id, parent);
-    group = kTip;
   }
   ++state_->residents[size_class % kModels];
-  begin_wait(id, uses ? group_of_uses(uses) : group);
+  begin_wait(id, group);
 }
 
 void Policy::adopt(uint32_t id, uint32_t parent) {
@@ -77,7 +63,7 @@ void Policy::adopt(uint32_t id, uint32_t parent) {
 void Policy::use(uint32_t id) {
   if (!resident(id)) return;
   Node& node = nodes_[id];
-  model(node).returned(node.group, epochs_since(node.stamp), true);
+  note_return(id, node.parent, node.group, epochs_since(node.stamp));
   node.uses += node.uses < kMaxUses;
   unlink(id);
   begin_wait(id, group_of_uses(node.uses));
@@ -127,7 +113,8 @@ uint32_t Policy::uses(uint32_t id) const { return resident(id) ? nodes_[id].uses
 uint32_t Policy::parent(uint32_t id) const {
   if (!resident(id)) return kNone;
   const Node& node = nodes_[id];
-  const bool linked = resident(node.parent) && nodes_[node.parent].generation == node.parent_generation;
+  const bool linked =
+      resident(node.parent) && nodes_[node.parent].generation == node.parent_generation;
   return linked ? uint32_t{node.parent} : kNone;
 }
 
@@ -192,15 +179,37 @@ void Policy::begin_wait(uint32_t id, uint32_t group) {
   model(node).began(group);
 }
 
+// The returns that the history credits an entering page with, this one included.
+uint32_t Policy::recall(uint32_t id, uint64_t key_hash, uint32_t parent) {
+  if (!state_->has_history) return 0;
+  const auto ghost = history().take(key_hash, nodes_[id].size_class % kModels);
+  if (!ghost) return 0;
+  note_return(id, parent, ghost->group, ghost->age(state_->epoch()));
+  return uses_of_group(ghost->group) + 1;
+}
+
+uint32_t Policy::group_under(Node& node, const Node& parent) {
+  if (!parent.uses) node.depth = std::min<uint32_t>(parent.depth + 1, kMaxDepth);
+  const uint32_t group = model(node).group_in_run(node.depth);
+  const bool is_sequel = parent.uses ? parent.uses < kSharedUses && parent.children <= 1
+                                     : parent.group % kTip == kSequel;
+  return is_sequel && group == kRunStart ? kSequel : group;
+}
+
+void Policy::note_return(uint32_t id, uint32_t parent, uint32_t group, uint32_t age) {
+  model(nodes_[id]).returned(group, age, parent != kNone && parent == state_->last_returned);
+  state_->last_returned = id;
+}
+
 void Policy::link_parent(uint32_t id, uint32_t parent) {
   Node& above = nodes_[parent];
   nodes_[id].parent = parent;
   nodes_[id].parent_generation = above.generation;
   ++above.children;
-  if (above.group != kTip) return;
-  model(above).lost(kTip, epochs_since(above.stamp));
+  if (!is_tip(above.group)) return;
+  model(above).lost(above.group, epochs_since(above.stamp));
   unlink(parent);
-  begin_wait(parent, above.origin);
+  begin_wait(parent, above.group - kTip);
 }
 
 // A new generation voids the children's links. Before generations repeat, the links are erased.
@@ -212,19 +221,30 @@ void Policy::disown_children(uint32_t id) {
   }
 }
 
-// The childless page that is furthest beyond the time that its group is worth.
+// The childless page that is furthest beyond the time that its group is worth. Pages with children
+// that are further still get parked.
 uint32_t Policy::most_overdue(uint32_t size_class) {
   const Model& learned = state_->models[size_class % kModels];
-  uint32_t chosen = kNone;
-  float most = -1;
-  for (uint32_t group = 0; group < kGroups; ++group) {
-    const List& queue = state_->classes[size_class].queues[group];
-    while (queue.oldest != kNone && nodes_[queue.oldest].children) unlink(queue.oldest);
-    if (queue.oldest == kNone) continue;
-    const float overdue = float(state_->clock - nodes_[queue.oldest].stamp) * learned.haste(group);
-    if (overdue > most) most = overdue, chosen = queue.oldest;
+  const List* queues = state_->classes[size_class].queues;
+  const auto overdue = [&](uint32_t group) {
+    const uint32_t id = queues[group].oldest;
+    return id == kNone ? -1 : float(state_->clock - nodes_[id].stamp) * learned.haste(group);
+  };
+  for (;;) {
+    uint32_t first = 0;
+    float most = -1, second_most = 0;
+    for (uint32_t group = 0; group < kGroups; ++group) {
+      const float amount = overdue(group);
+      second_most = std::max(second_most, std::min(most, amount));
+      if (amount > most) most = amount, first = group;
+    }
+    if (most < 0) return kNone;
+    do {
+      const uint32_t id = queues[first].oldest;
+      if (!nodes_[id].children) return id;
+      unlink(id);
+    } while (overdue(first) >= second_most);
   }
-  return chosen;
 }
 
 // Asks again about one page that was pinned when its turn came.
@@ -238,33 +258,6 @@ uint32_t Policy::retry_refused(uint32_t size_class,
   nodes_[id].place = Place::kRefused;
   push_newest(id);
   return kNone;
-}
-
-void Policy::advance_clock() {
-  if (++state_->clock & ((1u << state_->epoch_bits()) - 1)) return;
-  for (uint32_t index = 0; index < kModels; ++index) {
-    if (state_->residents[index]) state_->models[index].end_epoch(state_->residents[index]);
-  }
-  fit_epoch_to_residents();
-}
-
-void Policy::fit_epoch_to_residents() {
-  const uint32_t residents = std::reduce(state_->residents, state_->residents + kModels);
-  const uint32_t epochs = residents >> state_->epoch_bits();
-  if (epochs >= 16 && state_->epoch_shift < kMaxEpochShift) {
-    ++state_->epoch_shift;
-  } else if (epochs < 4 && state_->epoch_shift > 0) {
-    --state_->epoch_shift;
-  } else {
-    return;
-  }
-  relearn();
-}
-
-void Policy::relearn() {
-  if (state_->has_history) history().clear();
-  state_->has_history = false;
-  std::fill_n(state_->models, kModels, Model{});
 }
 
 }  // namespace ucm

@@ -29,7 +29,8 @@ class Policy {
   // All-zero memory, aligned to 64, is an empty policy.
   Policy(void* memory, uint32_t entries);
 
-  // A page enters. `parent` is the resident page before it in its prefix, or kNone. `uses` is how
+  // A page enters under an id that is not resident.
+  // `parent` is the resident page before it in its prefix, or kNone. `uses` is how
   // often it is known to have returned already; the policy adds what it remembers of `key_hash`.
   void admit(uint32_t id, uint32_t size_class, uint64_t key_hash, uint32_t parent, uint32_t uses);
 
@@ -43,7 +44,8 @@ class Policy {
   void remove(uint32_t id, uint64_t key_hash, bool remember);
 
   // The page of that class to evict next among those that `evictable` accepts, or kNone. A page
-  // with a resident child is never chosen. Removes nothing.
+  // with a resident child is never chosen. Removes nothing. The victim may be a young page, so its
+  // age says nothing about how long the class keeps others.
   uint32_t victim(uint32_t size_class, const std::function<bool(uint32_t)>& evictable);
 
   // How often the page has returned, remembered lives included; 0 for one seen once. Saturates.
@@ -67,6 +69,9 @@ class Policy {
   void push_oldest(uint32_t id);
   void unlink(uint32_t id);
   void begin_wait(uint32_t id, uint32_t group);
+  uint32_t recall(uint32_t id, uint64_t key_hash, uint32_t parent);
+  uint32_t group_under(eviction::Node& node, const eviction::Node& parent);
+  void note_return(uint32_t id, uint32_t parent, uint32_t group, uint32_t age);
   void link_parent(uint32_t id, uint32_t parent);
   void disown_children(uint32_t id);
   uint32_t most_overdue(uint32_t size_class);

@@ -27,8 +27,7 @@ void Policy::rebuild(const std::function<uint32_t(uint32_t)>& size_class_of) {
     node.size_class = size_class;
     node.children = 0;
     node.older = kNone;
-    if (node.origin >= kTip) node.origin = kFresh;
-    node.group = node.uses ? group_of_uses(node.uses) : node.origin;
+    node.group = node.uses ? group_of_uses(node.uses) : node.group % kTip;
     ++state_->residents[size_class % kModels];
   }
   rebuild_links();

@@ -35,10 +35,11 @@ struct Node {
   uint32_t children;
   uint32_t stamp;  // the clock at the last use
   uint16_t generation, parent_generation;
-  Place place;
-  uint8_t size_class, uses;
-  uint8_t group : 4;
-  uint8_t origin : 4;  // the group that a tip joins when it gets a child
+  Place place : 2;
+  uint8_t size_class : 6;
+  uint8_t uses;
+  uint16_t group : 5;
+  uint16_t depth : 11;  // pages above it that had not returned either; saturates
 };
 static_assert(sizeof(Node) == 28);
 
@@ -57,7 +58,8 @@ constexpr uint32_t kModels = 8;
 struct alignas(64) State {
   uint32_t clock;        // admissions so far; wraps
   uint32_t epoch_shift;  // an epoch is kMinEpoch << epoch_shift admissions
-  uint32_t has_history;
+  uint32_t has_history;  // nothing has been put into the history while this is 0
+  Link last_returned;
   uint32_t residents[kModels];
   SizeClass classes[Policy::kClasses];
   Model models[kModels];

@@ -1,0 +1,21 @@
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include "policy/simulate.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+NB_MODULE(_replay, module) {
+  using ucm::Trace;
+  using Ids = nb::ndarray<const uint64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+  using Released = nb::call_guard<nb::gil_scoped_release>;
+  nb::class_<Trace>(module, "Trace")
+      .def(nb::init<>())
+      .def("add", [](Trace& trace, const Ids& ids) { trace.add({ids.data(), ids.size()}); })
+      .def_prop_ro("requests", &Trace::requests)
+      .def_prop_ro("blocks", &Trace::blocks)
+      .def_prop_ro("distinct_blocks", &Trace::distinct_blocks)
+      .def("hits", &Trace::hits, "capacity"_a, "spare_ids"_a = 0, Released())
+      .def("lru_hits", &Trace::lru_hits, "capacity"_a, Released());
+}
