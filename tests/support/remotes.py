@@ -57,6 +57,20 @@ os._exit(0)
 """
 
 
+KINDS = ["file", "mooncake"]
+
+
+def open_remote(kind, size_bytes=128 << 20):
+    """For tests: skips where Mooncake is not installed."""
+    if kind == "file":
+        return SharedFolder()
+    if not have_mooncake():
+        import pytest
+
+        pytest.skip("Mooncake is not installed")
+    return Mooncake(size_bytes)
+
+
 def have_mooncake():
     return importlib.util.find_spec("mooncake") is not None
 

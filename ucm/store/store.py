@@ -21,7 +21,7 @@ from ucm.store.stats import TierStats
 from ucm.units import format_size
 
 if TYPE_CHECKING:
-    from ucm.store.remote import RemoteTier
+    from ucm.store.remote.tier import RemoteTier
 
 logger = init_logger(__name__)
 
@@ -87,7 +87,7 @@ class Store:
                 )
             self._disk = DiskKeeper(self.engine, self._folder, options, formats)
         if options.remote_url:
-            from ucm.store.remote import RemoteTier
+            from ucm.store.remote.tier import RemoteTier
 
             self.remote = RemoteTier(self, options)
 

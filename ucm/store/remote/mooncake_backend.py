@@ -20,7 +20,11 @@ KEY_PREFIX = "ucm-v1/"
 _NO_SPACE = -200
 _BUFFER_TOO_SMALL = -600
 _ABSENT = (-703, -704, -707)  # still being written, not found, lease ran out during the read
-_ERROR_NAMES = {-800: "a storage node does not answer", -900: "the master does not answer"}
+_ERROR_NAMES = {
+    _NO_SPACE: "the master has no storage node with room",
+    -800: "a storage node does not answer",
+    -900: "the master does not answer",
+}
 _CANARY_BYTES = 4096
 
 
@@ -73,7 +77,7 @@ class MooncakeBackend:
     def check(self) -> None:
         keys = [f"{KEY_PREFIX}canary-{secrets.token_hex(16)}"]
         place = ([ctypes.addressof(self._canary)], [_CANARY_BYTES])
-        _require(self._client.batch_put_from(keys, *place), _NO_SPACE)
+        _require(self._client.batch_put_from(keys, *place))
         _require(self._client.batch_get_into(keys, *place), *_ABSENT)
         self._client.batch_remove(keys, True)
 

@@ -1,0 +1,56 @@
+"""What fetching and uploading share: the link, batch sizes, counters and doubted objects."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from ucm.store.remote.link import Link
+from ucm.store.shelf import Shelf
+
+# Large enough to hide a round trip, small enough that a deadline abandons little.
+_BATCH_BYTES = 16 << 20
+_BATCH_OBJECTS = 128
+_MAX_SUSPECTS = 1 << 16
+
+
+class Traffic:
+    def __init__(self, link: Link, host_bytes: int) -> None:
+        self.link = link
+        self.batch_bytes = min(_BATCH_BYTES, host_bytes // 32)
+        self._counters: Counter[str] = Counter()
+        self._suspects: dict[str, None] = {}
+        self._lock = threading.Lock()
+
+    def count(self, name: str, amount: int) -> None:
+        with self._lock:
+            self._counters[name] += amount
+
+    def counted(self, name: str) -> int:
+        return self._counters[name]
+
+    def suspect(self, names: Iterable[str]) -> None:
+        """Marks objects that lie behind a spoiled one and were therefore not read.
+
+        Their pages are about to be recomputed. Replacing them then, and not skipping them as
+        present, heals a damaged prefix in one request.
+        """
+        with self._lock:
+            self._suspects.update(dict.fromkeys(names))
+            excess = max(len(self._suspects) - _MAX_SUSPECTS, 0)
+            for name in list(itertools.islice(self._suspects, excess)):
+                del self._suspects[name]
+
+    def take_suspects(self, names: Sequence[str]) -> list[str]:
+        with self._lock:
+            found = [name for name in dict.fromkeys(names) if name in self._suspects]
+            for name in found:
+                del self._suspects[name]
+        return found
+
+
+def batch_pages(shelf: Shelf, batch_bytes: int) -> int:
+    objects = min(batch_bytes // shelf.format.stored_bytes, _BATCH_OBJECTS)
+    return max(objects // len(shelf.parts), 1)
