@@ -2,6 +2,7 @@
 
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import requests
@@ -47,6 +48,17 @@ class Client:
             return session.request(
                 method, self.url + path, json=body, headers=self.headers, timeout=timeout_s
             )
+
+    @contextmanager
+    def stream(self, path, body):
+        """Keeps a streaming request open, from its first line on; yields its other lines."""
+        with requests.Session() as session:
+            session.trust_env = False
+            options = {"json": body, "headers": self.headers, "stream": True, "timeout": 120}
+            with session.post(self.url + path, **options) as response:
+                lines = response.iter_lines()
+                next(lines)
+                yield lines
 
     def get(self, path):
         return self.request("GET", path)

@@ -98,6 +98,7 @@ def verify_tree_greedy_func(
     retrieve_next_token: Tensor,
     retrieve_next_sibling: Tensor,
     target_predict: Tensor,
+    **_: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Accept drafts up to the first that the target model would not have chosen."""
     agreed = (candidates[:, 1:] == target_predict[:, :-1]).cumprod(dim=1).sum(dim=1)

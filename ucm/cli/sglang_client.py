@@ -1,0 +1,172 @@
+"""The little of SGLang's HTTP interface that `ucm demo` and `ucm verify` need."""
+
+import http.client
+import json
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+from ucm.cli.common import BadUsage, Failure
+
+_MAX_QUOTED_CHARS = 300
+
+
+class Refused(Failure):
+    """The server answered, with an error."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Answer:
+    request_id: str
+    text: str
+    output_ids: list[int]
+    logprobs: list[float]
+    prompt_tokens: int
+    device_tokens: int
+    external_tokens: int
+    first_token_ms: float
+
+
+class Client:
+    """Talks to `url` directly: keys go neither through a proxy nor after a redirect."""
+
+    def __init__(
+        self, url: str, timeout_s: float, api_key: str | None = None, admin_key: str | None = None
+    ) -> None:
+        try:
+            parts = urlsplit(url if "://" in url else f"http://{url}")
+            self._host, self._port = parts.hostname or "", parts.port
+        except ValueError as error:
+            raise BadUsage(f"--url: {error}. Give one like http://127.0.0.1:30000.") from error
+        if parts.scheme not in ("http", "https") or not self._host or " " in url.strip():
+            raise BadUsage("--url: expected an address like http://127.0.0.1:30000.")
+        if parts.username is not None:
+            raise BadUsage("--url takes no user or password. Give a key with --api-key.")
+        if not all(key.isascii() and key.isprintable() for key in (api_key, admin_key) if key):
+            raise BadUsage("A key holds a line break or another character that HTTP cannot carry.")
+        self._secure = parts.scheme == "https"
+        # People paste the address that they give to OpenAI clients.
+        self._prefix = parts.path.rstrip("/").removesuffix("/v1")
+        self.url = f"{parts.scheme}://{parts.netloc}{self._prefix}"
+        self._timeout_s = timeout_s
+        self._api_key, self._admin_key = api_key, admin_key
+
+    def server_info(self) -> dict[str, Any]:
+        with self._request("GET", "/server_info") as response:
+            info = json.load(response)
+            if not isinstance(info, dict) or "model_path" not in info:
+                raise ValueError("no model_path")
+            return info
+
+    def flush(self) -> None:
+        """Empty the device cache, which SGLang does only at a moment with no request."""
+        try:
+            with self._request("POST", f"/flush_cache?timeout={self._timeout_s / 2}", admin=True):
+                pass
+        except Refused as error:
+            if error.status != http.HTTPStatus.BAD_REQUEST:
+                raise
+            raise Failure(
+                f"The server was never idle in {self._timeout_s / 2:g} s, so it did not flush its "
+                "device cache. Take it out of the load balancer, or raise --timeout."
+            ) from error
+
+    def generate(
+        self,
+        prompt: str | list[int],
+        new_tokens: int,
+        *,
+        dp_rank: int | None = None,
+        logprobs: bool = False,
+    ) -> Answer:
+        """Exactly `new_tokens` greedy tokens."""
+        request_id = f"ucm-{uuid.uuid4().hex[:12]}"
+        body = {
+            "text" if isinstance(prompt, str) else "input_ids": prompt,
+            "rid": request_id,
+            "sampling_params": {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True},
+            "routed_dp_rank": dp_rank,
+            "return_logprob": logprobs,
+            "stream": True,
+        }
+        started_s = time.perf_counter()
+        with self._request("POST", "/generate", body) as response:
+            chunks = [(time.perf_counter(), chunk) for chunk in _chunks(response)]
+            return _answer(request_id, [c for _, c in chunks], 1000 * (chunks[0][0] - started_s))
+
+    @contextmanager
+    def _request(
+        self, method: str, path: str, body: object = None, admin: bool = False
+    ) -> Iterator[http.client.HTTPResponse]:
+        """Yields a good response. Whatever goes wrong, also while reading it, is a Failure."""
+        key = self._admin_key if admin and self._admin_key else self._api_key
+        headers = {"Content-Type": "application/json"}
+        if key:
+            headers["Authorization"] = f"Bearer {key}"
+        kind = http.client.HTTPSConnection if self._secure else http.client.HTTPConnection
+        where = self.url + path.partition("?")[0]
+        try:
+            with closing(kind(self._host, self._port, timeout=self._timeout_s)) as connection:
+                data = None if body is None else json.dumps(body)
+                connection.request(method, self._prefix + path, data, headers)
+                response = connection.getresponse()
+                if response.status != http.HTTPStatus.OK:
+                    raise Refused(_refusal(where, response, admin), response.status)
+                yield response
+        except TimeoutError as error:
+            raise Failure(f"{where} did not answer in {self._timeout_s:g} s.") from error
+        except (OSError, http.client.HTTPException) as error:
+            raise Failure(f"Cannot reach {where}: {error}. Is the server running?") from error
+        except (ValueError, LookupError, TypeError) as error:
+            raise Failure(
+                f"{where} does not answer as an SGLang server does. "
+                "Give the address of one server, not of a router or gateway."
+            ) from error
+
+
+def _refusal(where: str, response: http.client.HTTPResponse, admin: bool) -> str:
+    if response.status in (http.HTTPStatus.UNAUTHORIZED, http.HTTPStatus.FORBIDDEN):
+        option = "--admin-api-key (or --api-key, if it has no admin key)" if admin else "--api-key"
+        return f"{where} needs a valid key (HTTP {response.status}). Give the server's {option}."
+    said = response.read(_MAX_QUOTED_CHARS).decode(errors="replace").strip()
+    return f"{where} answered HTTP {response.status}: {said!r}"
+
+
+def _chunks(response: http.client.HTTPResponse) -> Iterator[dict[str, Any]]:
+    for line in response:
+        if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+            chunk = json.loads(data)
+            reason = chunk.get("meta_info", {}).get("finish_reason") or {}
+            if "error" in chunk or reason.get("type") == "abort":
+                said = str(chunk.get("error", reason))[:_MAX_QUOTED_CHARS]
+                raise Refused(f"The server refused a request: {said}", http.HTTPStatus.BAD_REQUEST)
+            yield chunk
+
+
+def _answer(request_id: str, chunks: list[dict[str, Any]], first_token_ms: float) -> Answer:
+    meta = chunks[-1]["meta_info"]
+    # A chunk repeats all before it, unless the server streams increments.
+    if len(chunks[-1]["output_ids"]) >= meta["completion_tokens"]:
+        chunks = chunks[-1:]
+    entries = [e for chunk in chunks for e in chunk["meta_info"].get("output_token_logprobs") or []]
+    # SGLang 1.0 counts a linker's hit as `storage`, 0.5.23 as `host`.
+    tiers = meta.get("cached_tokens_details") or {}
+    external_tokens = (tiers.get("storage") or 0) + (tiers.get("host") or 0)
+    return Answer(
+        request_id=request_id,
+        text="".join(chunk.get("text") or "" for chunk in chunks),
+        output_ids=[token for chunk in chunks for token in chunk["output_ids"]],
+        logprobs=[entry[0] for entry in entries],
+        prompt_tokens=meta["prompt_tokens"],
+        device_tokens=meta["cached_tokens"] - external_tokens,
+        external_tokens=external_tokens,
+        first_token_ms=first_token_ms,
+    )

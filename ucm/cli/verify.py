@@ -1,0 +1,249 @@
+"""`ucm verify`: proves on a live server that an external hit happens and changes nothing."""
+
+import http
+import random
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from ucm.cli import common
+from ucm.cli.common import BadUsage, Failure
+from ucm.cli.sglang_client import Answer, Client, Refused
+
+_NEW_TOKENS = 16
+# Just over a multiple of every usual page size, so that nearly all of the prompt can be cached.
+_PROMPT_TOKENS = 1032
+# Every vocabulary has these, and none uses them to stand for images.
+_TOKEN_IDS = range(110, 500)
+# Other requests in the batch change the rounding of 16-bit logits, but not by this much.
+_MAX_LOGPROB_DRIFT = 0.5
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One prompt on one replica: computed, then hit on the device, then sent after a flush."""
+
+    dp_rank: int
+    cold: Answer
+    device: Answer
+    restored: Answer
+
+    @property
+    def drift(self) -> float:
+        """The largest change of a log-probability, up to where the outputs part."""
+        drift = 0.0
+        for step, pair in enumerate(
+            zip(self.device.logprobs, self.restored.logprobs, strict=False)
+        ):
+            # A log-probability that is not a number arrives as null.
+            drift = max(drift, float("inf") if None in pair else abs(pair[0] - pair[1]))
+            if self.device.output_ids[step] != self.restored.output_ids[step]:
+                break
+        return drift
+
+    @property
+    def same_output(self) -> bool:
+        same_ids = self.restored.output_ids == self.device.output_ids
+        return same_ids and self.drift <= _MAX_LOGPROB_DRIFT
+
+    @property
+    def problem(self) -> str | None:
+        story = f"`ucm report LOG --request {self.restored.request_id}` tells that request's story."
+        if self.restored.external_tokens and not self.same_output:
+            return _why_different(self)
+        if not self.device.device_tokens:
+            return (
+                "The prompt was not cached even on the device. It may be shorter than a page "
+                "(raise --tokens), or other traffic evicted it at once."
+            )
+        if self.restored.device_tokens:
+            return "The device cache still held the prompt after the flush. Try again when idle."
+        if not self.restored.external_tokens:
+            return (
+                "Nothing was restored. The server's log says why: the weights may still be being "
+                "fingerprinted, a weight update may have suspended caching, or the store was "
+                f"bypassed or is too small (see `ucm status`). {story}"
+            )
+        return None
+
+
+def _why_different(trial: Trial) -> str:
+    advice = "Start the server with UCM_AUDIT_RATE=1 to check every load, and run `ucm check`."
+    if trial.device.logprobs and trial.drift <= _MAX_LOGPROB_DRIFT:
+        return (
+            "The output differs from a device hit's, where two tokens were nearly tied. Other "
+            f"requests in the batch can cause that, so try again when idle. If it stays: {advice}"
+        )
+    return f"The output differs from a device hit's: the restored KV looks wrong. {advice}"
+
+
+@click.command("verify")
+@click.option("--url", required=True, help="The server, as in http://127.0.0.1:30000.")
+@click.option("--api-key", envvar="SGLANG_API_KEY", show_envvar=True, help="The server's key.")
+@click.option(
+    "--admin-api-key",
+    envvar="SGLANG_ADMIN_API_KEY",
+    show_envvar=True,
+    help="The server's admin key, for the flush.",
+)
+@click.option(
+    "--tokens",
+    type=click.IntRange(min=2),
+    help=f"The prompt's length. By default {_PROMPT_TOKENS}, or what the server takes.",
+)
+@click.option(
+    "--timeout",
+    "timeout_s",
+    type=click.FloatRange(min=0, min_open=True, max=86400),
+    default=120,
+    show_default=True,
+    metavar="SECONDS",
+    help="For each request. The flush waits half as long for an idle moment.",
+)
+@click.option("--yes", "-y", is_flag=True, help="Flush the device cache without asking.")
+@common.json_option
+def command(
+    url: str,
+    api_key: str | None,
+    admin_api_key: str | None,
+    tokens: int | None,
+    timeout_s: float,
+    yes: bool,
+    as_json: bool,
+) -> None:
+    """Prove on a live server that an external hit happens and gives the same output.
+
+    Sends a new random prompt to every replica twice, flushes the device cache, and sends it again.
+    The last must be restored by ucm and answer as the device hit did. The flush makes the server's
+    other prefixes come back from RAM or SSD too; nothing in ucm's tiers is dropped.
+    """
+    client = Client(url, timeout_s, api_key, admin_api_key)
+    info: dict[str, Any] = {}
+    trials: list[Trial] = []
+    error = None
+    try:
+        info = client.server_info()
+        _require_ucm(info)
+        length = _prompt_length(info, tokens)
+        if not yes:
+            _ask(client.url, info)
+        trials = _run(client, _replicas(info), length)
+    except Failure as failure:
+        if not as_json:
+            raise
+        error = failure.message
+    ok = error is None and not any(trial.problem for trial in trials)
+    if as_json:
+        common.print_json(_as_json(client.url, info, trials, ok, error))
+    else:
+        _show(client.url, info, trials, ok)
+    sys.exit(0 if ok else 1)
+
+
+def _require_ucm(info: dict[str, Any]) -> None:
+    if not info.get("enable_unified_cache_external_linker"):
+        raise Failure(
+            "ucm is not switched on in this server. Install ucm-linker beside SGLang, and start "
+            "it with ENABLE_UCM_PATCH=1 or by `ucm serve`."
+        )
+    if (backend := info.get("unified_cache_external_linker_backend")) != "dynamic":
+        raise Failure(f"This server uses the external linker {backend!r}, not ucm.")
+    if (mode := info.get("disaggregation_mode")) not in (None, "null"):
+        raise Failure(
+            f"This is a {mode} server, which takes no request on its own. "
+            "Use `ucm report` on the prefill server's log instead."
+        )
+
+
+def _replicas(info: dict[str, Any]) -> int:
+    """Each replica reports a state, under plain DP and under DP attention alike."""
+    return max(1, info.get("dp_size") or 1, len(info.get("internal_states") or ()))
+
+
+def _prompt_length(info: dict[str, Any], asked: int | None) -> int:
+    room = (info.get("max_req_input_len") or sys.maxsize) - 2 * _NEW_TOKENS
+    if asked is not None and asked > room:
+        raise BadUsage(f"--tokens: this server has room for {room:,} at most.")
+    return asked or max(2, min(_PROMPT_TOKENS, room))
+
+
+def _ask(url: str, info: dict[str, Any]) -> None:
+    what = f"the device cache of {url} ({info['model_path']})"
+    if not sys.stdin.isatty():
+        raise BadUsage(f"This would flush {what}. Add --yes to do so.")
+    click.confirm(f"Flush {what}? Its users' next requests will be slower.", abort=True, err=True)
+
+
+def _run(client: Client, replicas: int, length: int) -> list[Trial]:
+    prompts = [random.SystemRandom().choices(_TOKEN_IDS, k=length) for _ in range(replicas)]
+    logprobs = True
+
+    def send(rank: int) -> Answer:
+        nonlocal logprobs
+        dp_rank = rank if replicas > 1 else None
+        try:
+            return client.generate(prompts[rank], _NEW_TOKENS, dp_rank=dp_rank, logprobs=logprobs)
+        except Refused as error:
+            if not logprobs or error.status != http.HTTPStatus.BAD_REQUEST:
+                raise
+            logprobs = False  # Some kinds of speculative decoding give none.
+            return send(rank)
+
+    with common.progress("Verifying") as update:
+        before = []
+        for rank in range(replicas):
+            before.append((send(rank), send(rank)))
+            update(2 * len(before), 3 * replicas)
+        client.flush()
+        trials = []
+        for rank, (cold, device) in enumerate(before):
+            trials.append(Trial(rank, cold, device, send(rank)))
+            update(2 * replicas + len(trials), 3 * replicas)
+    return trials
+
+
+def _as_json(
+    url: str, info: dict[str, Any], trials: list[Trial], ok: bool, error: str | None
+) -> dict[str, Any]:
+    replicas = [
+        {
+            "dp_rank": trial.dp_rank,
+            "ok": trial.problem is None,
+            "problem": trial.problem,
+            "request_id": trial.restored.request_id,
+            "total_tokens": trial.restored.prompt_tokens,
+            "hit_external_tokens": trial.restored.external_tokens,
+            "same_output": trial.same_output,
+            "cold_ttft_ms": round(trial.cold.first_token_ms, 3),
+            "device_ttft_ms": round(trial.device.first_token_ms, 3),
+            "external_ttft_ms": round(trial.restored.first_token_ms, 3),
+        }
+        for trial in trials
+    ]
+    server = {"model": info.get("model_path"), "tp_size": info.get("tp_size")}
+    return {"ok": ok, "error": error, "url": url, **server, "replicas": replicas}
+
+
+def _show(url: str, info: dict[str, Any], trials: list[Trial], ok: bool) -> None:
+    console = common.console()
+    console.print(f"{url}: {info['model_path']}, TP {info.get('tp_size')}, DP {len(trials)}\n")
+    times = (">Cold ms", ">Device hit ms", ">External hit ms")
+    table = common.table(">Replica", ">Prompt", ">Restored", *times, "Output", "Result")
+    for trial in trials:
+        table.add_row(
+            str(trial.dp_rank),
+            f"{trial.restored.prompt_tokens:,}",
+            f"{trial.restored.external_tokens:,}",
+            *(f"{one.first_token_ms:,.0f}" for one in (trial.cold, trial.device, trial.restored)),
+            "same" if trial.same_output else "differs",
+            "FAILED" if trial.problem else "ok",
+        )
+    console.print(table)
+    console.print()
+    for trial in trials:
+        if trial.problem:
+            console.print(f"Replica {trial.dp_rank}: {trial.problem}")
+    if ok:
+        console.print("Verified: ucm restored the prefix, and the output equals a device hit's.")
