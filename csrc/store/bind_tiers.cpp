@@ -98,13 +98,14 @@ void bind_tiers(nb::module_& m) {
 
   nb::class_<Survey>(m, "Survey")
       .def(nb::init<const std::vector<int>&>(), NoGil())
-      .def_prop_ro("pages", [](const Survey& s) { return s.pages.size(); })
+      .def_prop_ro("pages", [](const Survey& s) { return s.pages.size() + s.damaged.size(); })
       .def("usage", nb::overload_cast<const Survey&>(&usage), NoGil())
-      .def("check",
-           [](const Survey& s, const std::vector<int>& folders, size_t begin, size_t end, DiskHandle* repair) {
-             return check_disk(s, folders, begin, end, repair ? repair->tier.get() : nullptr);
+      .def("check", &check_disk, NoGil())
+      .def("repair",
+           [](const Survey& s, const std::vector<int>& folders, const Checked& checked, DiskHandle& disk) {
+             repair_disk(s, folders, checked, *disk.tier);
            },
-           nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), NoGil());
+           NoGil());
 
   nb::class_<HostHandle>(m, "HostTier")
       .def("__init__",

@@ -13,6 +13,9 @@ namespace ucm {
 
 enum class ReadResult : uint8_t { kOk, kGone, kCorrupt, kIoError };
 
+// Zeroes the records of slots [begin, end). Returns 0 or an errno.
+int erase_records(int folder, const SlabFile& file, uint32_t begin, uint32_t end);
+
 class DiskTier {
  public:
   DiskTier(int index_folder, const std::string& index_name, const std::vector<int>& folders, bool direct);

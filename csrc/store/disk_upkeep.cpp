@@ -8,6 +8,12 @@
 
 namespace ucm {
 
+int erase_records(int folder, const SlabFile& file, uint32_t begin, uint32_t end) {
+  const std::vector<Record> zeros(end - begin);
+  const Fd fd = open_in(folder, file.name(), O_WRONLY);
+  return fd ? write_all(fd.get(), zeros.data(), zeros.size() * sizeof(Record), begin * sizeof(Record)) : errno;
+}
+
 void DiskTier::restore(const Survey& survey) {
   // Nobody can join until this returns, so the lock keeps nobody waiting.
   const Table::Lock lock(table, Table::kPatient);
@@ -29,6 +35,7 @@ void DiskTier::restore(const Survey& survey) {
     }
     const uint64_t bytes = file.layout.slot_offset(slots);
     room -= bytes;
+    if (slots < file.layout.records) erase_records(folder, file.layout, slots, file.layout.records);
     if (file.bytes > bytes &&
         ::ftruncate(open_or_throw(folder, file.layout.name(), O_WRONLY).get(), bytes) != 0) {
       throw_errno("cannot shorten " + file.layout.name());

@@ -14,6 +14,10 @@
 namespace ucm {
 namespace {
 
+constexpr uint64_t kHugePage = 2 << 20;
+// MADV_POPULATE_WRITE (Linux 5.14) and MADV_COLLAPSE (6.1). Older kernels refuse them harmlessly.
+constexpr int kPopulateWrite = 23, kCollapse = 25;
+
 struct OpenLocks {
   std::mutex mutex;
   std::set<LockFile*> files;
@@ -92,9 +96,21 @@ int reserve_space(int fd, uint64_t size) {
 
 Mapping::Mapping(int fd, uint64_t size) : size_(size) {
   const int flags = fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE : MAP_SHARED;
-  void* data = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, fd, 0);
-  if (data == MAP_FAILED) throw_errno("cannot map " + std::to_string(size) + " bytes");
-  data_ = static_cast<std::byte*>(data);
+  // Huge pages can be mapped only at an aligned address, so cut one out of a larger range.
+  const uint64_t spare = align_up(size) + kHugePage;
+  void* range = ::mmap(nullptr, spare, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (range == MAP_FAILED) throw_errno("cannot map " + std::to_string(size) + " bytes");
+  const uint64_t lead = -reinterpret_cast<uintptr_t>(range) % kHugePage;
+  data_ = static_cast<std::byte*>(range) + lead;
+  void* data = ::mmap(data_, size, PROT_READ | PROT_WRITE, flags | MAP_FIXED, fd, 0);
+  if (data == MAP_FAILED) {
+    const int error = errno;
+    ::munmap(range, spare);
+    throw_errno("cannot map " + std::to_string(size) + " bytes", error);
+  }
+  if (lead > 0) ::munmap(range, lead);
+  const uint64_t used = lead + align_up(size, ::getpagesize());
+  if (used < spare) ::munmap(static_cast<std::byte*>(range) + used, spare - used);
   ::madvise(data, size, MADV_HUGEPAGE);
   ::madvise(data, size, MADV_DONTDUMP);
 }
@@ -108,10 +124,21 @@ bool Mapping::interleave() const {
          ::syscall(SYS_mbind, data_, size_, MPOL_INTERLEAVE, nodes, kBits, 0) == 0;
 }
 
-void Mapping::prefault() const {
-  constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, Linux 5.14; older kernels fault lazily
-  ::madvise(data_, size_, kPopulateWrite);
+void Mapping::prefer_huge_pages() const {
+  const int64_t started = now_ns();
+  for (uint64_t index = 0, failures = 0; index < size_ / kHugePage && failures < 8; ++index) {
+    // A huge page is grown from one small page, on that page's NUMA node. Moving the seed along
+    // keeps the interleaving, which goes by page number.
+    std::byte* const huge = data_ + index * kHugePage;
+    const bool grown = ::madvise(huge + index * kAlignment % kHugePage, kAlignment, kPopulateWrite) == 0 &&
+                       ::madvise(huge, kHugePage, kCollapse) == 0;
+    failures = grown ? 0 : failures + 1;
+    const bool compacting = now_ns() - started > static_cast<int64_t>(1000 + 4 * index) * kMillisecond;
+    if (compacting) return;
+  }
 }
+
+void Mapping::prefault() const { ::madvise(data_, size_, kPopulateWrite); }
 
 LockFile::LockFile(int folder, const std::string& name, bool create) {
   static const int registered =

@@ -29,6 +29,9 @@ class Mapping {
 
   // Spreads pages allocated from now on over the NUMA nodes. False where that is not allowed.
   bool interleave() const;
+  // Backs the mapping with huge pages as far as the kernel gives them quickly, whatever its
+  // shared-memory setting. It moves pages, so nobody else may have the file in use.
+  void prefer_huge_pages() const;
   void prefault() const;
 
  private:

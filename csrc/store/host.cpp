@@ -35,6 +35,7 @@ HostTier::HostTier(int folder, const std::string& index_name, const std::string&
 }
 
 void HostTier::reserve_memory() {
+  memory.prefer_huge_pages();
   if (const int error = reserve_space(file_.get(), memory.size())) {
     throw_errno("cannot reserve the host tier", error);
   }

@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 
+#include <cstring>
+
 namespace ucm {
 namespace {
 
@@ -20,7 +22,7 @@ bool still_recorded(int folder, const SlabFile& layout, const Survey::Page& page
   if (!fd) return errno != ENOENT;
   Record now;
   if (read_all(fd.get(), &now, sizeof now, page.slot * sizeof(Record)) != 0) return true;
-  return now.checksum == page.record.checksum;
+  return std::memcmp(&now, &page.record, sizeof now) == 0;
 }
 
 void add(Usage& usage, uint32_t space, Shape shape) {
@@ -73,30 +75,44 @@ Checked check_host(HostTier& host, uint32_t begin, uint32_t end, bool repair) {
   return checked;
 }
 
-Checked check_disk(const Survey& survey, const std::vector<int>& folders, size_t begin, size_t end,
-                   DiskTier* repair) {
+Checked check_disk(const Survey& survey, const std::vector<int>& folders, size_t begin, size_t end) {
   Checked checked;
   std::optional<Mapping> buffer;
-  for (size_t index = begin; index < std::min(end, survey.pages.size()); ++index) {
-    const Survey::Page& page = survey.pages[index];
+  const size_t recorded = survey.pages.size();
+  for (size_t index = begin; index < std::min(end, recorded + survey.damaged.size()); ++index) {
+    const Survey::Page& page = index < recorded ? survey.pages[index] : survey.damaged[index - recorded];
     const Survey::File& file = survey.files[page.file];
     const int folder = folders.at(file.lane);
-    const Kind kind{file.layout.shape, page.record.first_part, page.record.space};
+    const Kind kind = survey.kind_of(page);
     const uint64_t bytes = kind.shape.slot_bytes();
-    if (!buffer || buffer->size() < bytes) buffer.emplace(-1, bytes);
     const auto read_with = [&](int flags) {
+      if (!buffer || buffer->size() < bytes) buffer.emplace(-1, bytes);
       const Fd fd = open_in(folder, file.layout.name(), flags);
       return fd && read_all(fd.get(), buffer->data(), bytes, file.layout.slot_offset(page.slot)) == 0;
     };
-    const bool sound = (read_with(O_RDONLY | O_DIRECT) || read_with(O_RDONLY)) &&
+    const bool sound = index < recorded && (read_with(O_RDONLY | O_DIRECT) || read_with(O_RDONLY)) &&
                        slot_is_sound(buffer->data(), kind, page.record.key, ~0ull);
     ++checked.pages;
-    checked.bytes += bytes;
+    checked.bytes += index < recorded ? bytes : 0;
     if (sound || !still_recorded(folder, file.layout, page)) continue;
     ++checked.bad;
-    if (repair) repair->drop(kind, page.record.key);
+    checked.bad_on_disk.push_back(page);
   }
   return checked;
+}
+
+void repair_disk(const Survey& survey, const std::vector<int>& folders, const Checked& checked, DiskTier& disk) {
+  for (const Survey::Page& page : checked.bad_on_disk) {
+    const Survey::File& file = survey.files[page.file];
+    const int folder = folders.at(file.lane);
+    disk.drop(survey.kind_of(page), page.record.key);
+    if (page.slot == kNone) {
+      ::unlinkat(folder, file.layout.name().c_str(), 0);
+    } else if (still_recorded(folder, file.layout, page)) {
+      const int error = erase_records(folder, file.layout, page.slot, page.slot + 1);
+      if (error != 0) throw_errno("cannot repair " + file.layout.name(), error);
+    }
+  }
 }
 
 }  // namespace ucm

@@ -15,12 +15,14 @@ Usage usage(const Survey& survey);
 
 struct Checked {
   uint64_t pages = 0, bad = 0, bytes = 0;
+  std::vector<Survey::Page> bad_on_disk;
 };
 
 // Checks the entries with ids in [begin, end). `repair` drops the bad ones.
 Checked check_host(HostTier& host, uint32_t begin, uint32_t end, bool repair);
-// Checks the survey's pages in [begin, end). The bad ones are dropped through `repair`, if given.
-Checked check_disk(const Survey& survey, const std::vector<int>& folders, size_t begin, size_t end,
-                   DiskTier* repair);
+// Checks [begin, end) of the survey's pages followed by its damaged records.
+Checked check_disk(const Survey& survey, const std::vector<int>& folders, size_t begin, size_t end);
+// Drops what a check found bad.
+void repair_disk(const Survey& survey, const std::vector<int>& folders, const Checked& checked, DiskTier& disk);
 
 }  // namespace ucm

@@ -44,10 +44,14 @@ Survey::Survey(const std::vector<int>& folders) {
     const Fd fd = open_in(folders[file.lane], file.layout.name(), O_RDONLY);
     if (!fd && errno != ENOENT) throw_errno("cannot open " + file.layout.name());
     ::posix_fadvise(fd.get(), 0, 0, POSIX_FADV_RANDOM);  // no read-ahead into the slots
-    records.resize(file.slots);
+    if (file.bytes > 0 && file.bytes < file.layout.slot_offset(0)) damaged.push_back({{}, index, kNone});
+    records.resize(std::min<uint64_t>(file.layout.records, file.bytes / sizeof(Record)));
     if (read_all(fd.get(), records.data(), records.size() * sizeof(Record), 0) != 0) continue;
-    for (uint32_t slot = 0; slot < file.slots; ++slot) {
-      if (!records[slot].is_sound(file.layout.generation, slot)) continue;
+    for (uint32_t slot = 0; slot < records.size(); ++slot) {
+      if (slot >= file.slots || !records[slot].is_sound(file.layout.generation, slot)) {
+        if (records[slot].key || records[slot].checksum != 0) damaged.push_back({records[slot], index, slot});
+        continue;
+      }
       pages.push_back({records[slot], index, slot});
       file.newest_us = std::max(file.newest_us, records[slot].used_us);
     }

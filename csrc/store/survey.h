@@ -23,9 +23,15 @@ struct Survey {
   };
 
   explicit Survey(const std::vector<int>& folders);
+  Kind kind_of(const Page& page) const {
+    return {files[page.file].layout.shape, page.record.first_part, page.record.space};
+  }
 
   std::vector<File> files;
   std::vector<Page> pages;
+  // Records that are garbled or point past the end of their file. A file that ends within its
+  // records adds one with the slot kNone.
+  std::vector<Page> damaged;
 };
 
 }  // namespace ucm

@@ -1,4 +1,4 @@
-"""The C++ core under AddressSanitizer, UndefinedBehaviorSanitizer, ThreadSanitizer and libFuzzer."""
+"""The C++ core under ASan, UBSan, TSan and libFuzzer."""
 
 import importlib.util
 import os

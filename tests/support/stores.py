@@ -81,3 +81,8 @@ def eventually(condition, timeout_s=20.0):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came to hold"
         time.sleep(0.01)
+
+
+def options_of(folders):
+    """For looking into the store of a test server."""
+    return options(folders.host, folders.disk)

@@ -6,6 +6,7 @@ It knows bytes and keys, and imports neither torch nor SGLang. See docs/store-ap
 from __future__ import annotations
 
 import importlib
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from ucm.store.options import PageFormat, StoreError, StoreOptions
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from ucm.store.shelf import Reservation, Shelf
     from ucm.store.staging import Staging
     from ucm.store.store import Store
+
+__path__ = pkgutil.extend_path(__path__, __name__)
 
 __all__ = [
     "Hit",

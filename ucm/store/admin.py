@@ -95,12 +95,11 @@ def check(
 ) -> dict[str, TierCheck]:
     """Verifies every checksum in both tiers. `progress` hears of pages done and pages in all."""
     results = {"host": TierCheck(), "disk": TierCheck()}
-    with _explained(), contextlib.ExitStack() as stack:
+    with _explained():
         folder = _host_folder(options)
         host = host_files.attach_host(folder) if folder else None
         folders = open_folders(options.disk_paths, create=False)
         fds = [each.fd for each in folders]
-        mender = stack.enter_context(_attached(options, folders)) if repair and folders else None
         survey = _core.Survey(fds)
         host_pages = host.table.numbers()["pages"] if host else 0
 
@@ -115,9 +114,14 @@ def check(
         if host:
             for begin in range(0, host.table.geometry.entries, _CHECK_STEP):
                 add("host", host.check(begin, begin + _CHECK_STEP, repair))
+        with_faults = []
         for begin in range(0, survey.pages, _CHECK_STEP):
-            end = begin + _CHECK_STEP
-            add("disk", survey.check(fds, begin, end, mender.tier if mender else None))
+            add("disk", checked := survey.check(fds, begin, begin + _CHECK_STEP))
+            with_faults += [checked] if checked.bad else []
+        if repair and with_faults:
+            with _attached(options, folders) as attachment:
+                for checked in with_faults:
+                    survey.repair(fds, checked, attachment.tier)
     return results
 
 

@@ -103,8 +103,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   }
   const Fd ssd = write_files(root() / "ssd", ssd_files);
   const Survey survey({ssd.get()});
-  check_disk(survey, {ssd.get()}, 0, survey.pages.size(), nullptr);
+  const Checked checked = check_disk(survey, {ssd.get()}, 0, kNone);
   const auto disk = open_disk(ram.get(), ssd.get(), kDiskBytes, 64);
+  if (size % 2 == 0) repair_disk(survey, {ssd.get()}, checked, *disk);
   engine.host->clear(std::nullopt);
   engine.set_disk(disk);
   exercise(engine, true);

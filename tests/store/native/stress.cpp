@@ -49,7 +49,7 @@ int main(int, char** argv) {
     require_sound(engine.host->table);
     require_sound(disk->table);
     const Survey survey({ssd.get()});
-    REQUIRE(check_disk(survey, {ssd.get()}, 0, survey.pages.size(), nullptr).bad == 0);
+    REQUIRE(check_disk(survey, {ssd.get()}, 0, kNone).bad == 0);
     REQUIRE(found > 0 && disk->table.counters.read_bytes > 0 && disk->table.counters.corrupt == 0);
     REQUIRE(engine.host->table.counters.evictions > 0);
   }
