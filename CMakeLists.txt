@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.20)
+cmake_minimum_required(VERSION 3.21)
 project(ucm LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 20)

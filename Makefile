@@ -1,0 +1,69 @@
+# Everything is set up into .venv on first use. PYTHON must be 3.11 or newer.
+PYTHON ?= python3
+PEER_PYTHON ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python) python3.12)
+OLD_SGLANG := 0.5.23
+BIN := $(CURDIR)/.venv/bin
+PIP := $(BIN)/pip install --quiet --no-compile
+NATIVE := $(shell find csrc -type f) CMakeLists.txt pyproject.toml
+
+export PATH := $(PATH):$(BIN)
+# Without bytecode every import of torch and SGLang takes three times as long.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-long lint bench gpu-check dist setup clean
+
+demo: .venv/.ucm
+	$(BIN)/ucm demo
+
+test: setup
+	$(BIN)/pytest $(ARGS)
+
+test-long: setup
+	$(BIN)/pytest --long --timeout 3600 $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: setup .venv-peer/.ready
+	scripts/system-packages --optional fio
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Installs nothing: it uses .venv if that is set up, and else the torch and CuPy of PYTHON.
+gpu-check:
+	$(if $(wildcard .venv/.ucm),$(BIN)/python,$(PYTHON)) -m tests.gpu.check $(ARGS)
+
+dist: setup
+	$(BIN)/python -m build
+
+setup: .venv/.ucm .venv/.dev
+
+clean:
+	rm -rf .venv .venv-peer build dist
+
+.venv/.sglang: requirements/sglang-cpu.txt requirements/sglang-no-deps.txt requirements/build.txt
+	scripts/system-packages g++ libssl-dev
+	$(PYTHON) -m venv .venv
+	@echo "Installing torch and SGLang: several GB, a few minutes"
+	if nvidia-smi -L >/dev/null 2>&1; then \
+	  $(PIP) $$(grep '^sglang==' requirements/sglang-no-deps.txt) cupy-cuda13x; \
+	else \
+	  $(PIP) -r requirements/sglang-cpu.txt && $(PIP) --no-deps -r requirements/sglang-no-deps.txt; \
+	fi
+	$(PIP) --no-warn-conflicts -r requirements/build.txt
+	touch $@
+
+.venv/.ucm: .venv/.sglang $(NATIVE)
+	$(PIP) --no-warn-conflicts --no-build-isolation --config-settings build-dir=build/native -e .
+	touch $@
+
+.venv/.dev: .venv/.sglang requirements/dev.txt
+	scripts/system-packages --optional clang libclang-rt-dev iproute2 libibverbs1 libcurl4 libnuma1
+	$(PIP) --no-warn-conflicts -r requirements/dev.txt
+	$(PIP) --no-deps --upgrade --target .venv/sglang-$(OLD_SGLANG) sglang==$(OLD_SGLANG)
+	touch $@
+
+.venv-peer/.ready: requirements/peer.txt
+	$(PEER_PYTHON) -m venv .venv-peer && .venv-peer/bin/pip install --quiet -r $< && touch $@ || \
+	  { rm -rf .venv-peer; echo "No original UCM to compare with; set PEER_PYTHON to a Python 3.12"; }
