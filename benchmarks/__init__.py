@@ -1,0 +1,1 @@
+"""Speed as a ratio against a peer or a hardware limit, measured in the same run."""

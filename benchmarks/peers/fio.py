@@ -1,0 +1,51 @@
+"""fio, as the limit of the file system."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+# engine, block size, queue depth, jobs
+SETTINGS = [
+    ("psync", "1m", 1, 16),
+    ("psync", "8m", 1, 4),
+    ("libaio", "1m", 32, 1),
+    ("libaio", "8m", 16, 1),
+    ("libaio", "256k", 64, 2),
+    ("io_uring", "2m", 32, 1),
+]
+
+
+def installed() -> bool:
+    return shutil.which("fio") is not None
+
+
+def name(setting: tuple[str, str, int, int]) -> str:
+    return "fio {} bs={} depth={} jobs={}".format(*setting)
+
+
+def transfer_s(path: Path, size_bytes: int, mode: str, setting: tuple[str, str, int, int]) -> float:
+    """Reads or writes the file once with O_DIRECT. Infinite where the engine is refused."""
+    engine, block, depth, jobs = setting
+    options = {
+        "name": "limit",
+        "filename": path,
+        "rw": mode,
+        "direct": 1,
+        "ioengine": engine,
+        "bs": block,
+        "iodepth": depth,
+        "numjobs": jobs,
+        "size": size_bytes // jobs,
+        "offset_increment": size_bytes // jobs,
+        "output-format": "json",
+    }
+    flags = [f"--{option}={value}" for option, value in options.items()]
+    done = subprocess.run(["fio", "--thread", "--group_reporting", *flags], capture_output=True)
+    if done.returncode != 0:
+        return float("inf")
+    report = json.loads(done.stdout[done.stdout.index(b"{") :])["jobs"][0][mode]
+    assert report["io_bytes"] == size_bytes
+    return size_bytes / report["bw_bytes"]
