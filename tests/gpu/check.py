@@ -99,7 +99,9 @@ def check_server():
     if not any(importlib.metadata.distributions(name="ucm-linker")):
         raise Skipped("ucm is not installed: run `pip install -e .`")
     torch.cuda.empty_cache()
-    command = [sys.executable, "-m", "pytest", "-q", *SERVER_TESTS]
+    # Two ranks or replicas need two GPUs, and the tests of the older SGLang a second install.
+    chosen = "not old" if torch.cuda.device_count() > 1 else "not (old or tp2 or replica)"
+    command = [sys.executable, "-m", "pytest", "-q", *SERVER_TESTS, "-k", chosen]
     subprocess.run(command, cwd=ROOT, env=os.environ | {"UCM_TEST_DEVICE": "cuda"}, check=True)
     return "end-to-end tests passed"
 

@@ -51,7 +51,11 @@ class HostMemory:
     scratch_offsets: Sequence[int] = ()
 
     def array(self) -> ByteArray:
-        return np.frombuffer((ctypes.c_uint8 * self.size).from_address(self.address), np.uint8)
+        return bytes_at(self.address, self.size)
+
+
+def bytes_at(address: int, size_bytes: int) -> ByteArray:
+    return np.ctypeslib.as_array((ctypes.c_uint8 * size_bytes).from_address(address))
 
 
 @dataclass(frozen=True, eq=False)

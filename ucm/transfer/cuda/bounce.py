@@ -46,7 +46,7 @@ class BounceCopier(ThreadedCopier):
         self._relay("offload", parts.move, range(self._num_layers))
 
     def _relay(self, role: Role, move: Move, layers: range) -> None:
-        """Pass these layers' share of each part through the buffer, in batches of pages that fit."""
+        """Pass these layers' share of each part through the buffer, a batch of pages at a time."""
         layout, pinned = move.layout, self._pinned[role]
         buffers = layout.buffers_in(layers)
         start = layout.starts[buffers.start]

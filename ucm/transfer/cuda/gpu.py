@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from ucm.transfer.base import bytes_at
 from ucm.transfer.cuda.kernels import KERNELS, THREADS, compile_kernels
 from ucm.transfer.device import Device
-from ucm.transfer.layout import ByteArray
 
 # cudaHostRegisterPortable | cudaHostRegisterMapped; cudaHostAlloc's flags have the same values.
 _PORTABLE_MAPPED = 1 | 2
@@ -90,8 +89,7 @@ class Pinned:
         except BaseException:
             self.free()
             raise
-        memory = (ctypes.c_uint8 * size_bytes).from_address(self._address)
-        self.array: ByteArray = np.frombuffer(memory, np.uint8)
+        self.array = bytes_at(self._address, size_bytes)
 
     def free(self) -> None:
         address, self._address = self._address, 0
