@@ -11,6 +11,7 @@ import xxhash
 from ucm.integration.sglang.identity import memo
 from ucm.integration.sglang.identity.namespace import digest
 from ucm.integration.sglang.identity.stamps import Stamp
+from ucm.store.folders import Folder
 
 # Each read and each update must win the GIL back from the model loader, so they are large.
 _READ_BYTES = 16 << 20
@@ -33,7 +34,7 @@ class Fingerprint:
     def __init__(
         self,
         files: Mapping[str, Path],
-        memo_folder: Path | None,
+        memo_folder: Folder | None,
         *,
         since_ns: int | None = None,
         folders: Iterable[Path] = (),

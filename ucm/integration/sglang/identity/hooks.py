@@ -11,6 +11,7 @@ from ucm.integration.sglang.identity.evidence import Evidence
 from ucm.integration.sglang.identity.memo_folder import launch_memo_folder
 from ucm.integration.sglang.identity.sources import Sources
 from ucm.integration.sglang.identity.tracker import Tracker
+from ucm.store.folders import Folder
 
 Method = Callable[..., Any]
 
@@ -46,7 +47,7 @@ class _Process:
     def __init__(self) -> None:
         self.tracker: Tracker | None = None  # From the first linker on.
         self.sources: Sources | None = None  # While checkpoints are being loaded.
-        self.memo_folder: Path | None = None
+        self.memo_folder: Folder | None = None
 
 
 process = _Process()

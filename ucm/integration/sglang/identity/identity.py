@@ -77,7 +77,7 @@ def describe_engine(
         "kv_dtype": ingredients.kv_dtype(args["kv_cache_dtype"], kv_dtype),
         "page_size": str(page_size),
         **({"tag": settings.namespace} if settings.namespace else {}),
-        **ingredients.from_config(config, args["context_length"]),
+        **ingredients.from_config(config),
         **ingredients.from_arguments(args, [name for name in groups if groups[name] == "model"]),
         **ingredients.from_environment(),
         **ingredients.from_determinism(args),
@@ -89,10 +89,14 @@ def describe_engine(
 def _startup_evidence(
     args: Mapping[str, Any], base_path: str, settings: Settings
 ) -> dict[str, Evidence]:
+    from sglang.srt.model_loader import loader
+
+    # What the loader read before our hooks were in place. 0.5.23 keeps no such list.
+    read = [base_path, *(path for path, _ in getattr(loader, "_checkpoint_files", ()))]
     process = hooks.process
     process.memo_folder = memo_folder(settings)
     sources, process.sources = process.sources or Sources(process.memo_folder), None
-    evidence = sources.at_startup(args, base_path, settings.weight_version)
+    evidence = sources.at_startup(args, read, settings.weight_version)
     if settings.weight_version and settings.trust_weight_version:
         # Named as the replicas are that reached this version by an update.
         evidence["weights"] = Evidence([vouched(settings.weight_version)])

@@ -64,6 +64,7 @@ _COUNTED_ELSEWHERE_OR_HARMLESS = re.compile(
 # These formats pick other files from a folder than the default does, or convert what they read.
 _SELECTIVE_FORMATS = ("pt", "mistral", "bitsandbytes", "flash_rl", "sharded_state")
 _CONFIG_NOISE = {"_name_or_path", "name_or_path", "_commit_hash", "transformers_version"}
+_SCALES_WITH_LENGTH = re.compile(r'"(dynamic|longrope|su|Grok\w*)"')
 _NUMERIC_VARIABLE = re.compile(
     r"(SGLANG|FLASHINFER|VIDEO)_.*(QUANT|FP[48]|INT[48]|W[48]A|BF16|FP32|DTYPE|ROPE|LAYOUT|KVCACHE"
     r"|KV_FORMAT|SKIP_SOFTMAX|SPARSE|DENSE_ATTN|TOPK_FREQ|PIXELS|RESIZE|IMAGE_PRE|_EXPERTS"
@@ -80,12 +81,14 @@ def model_label(config: Mapping[str, Any]) -> str:
     return f"{name}-{layers}x{width}" if layers and width else str(name)
 
 
-def from_config(config: Mapping[str, Any], context_length: int | None) -> dict[str, str]:
+def from_config(config: Mapping[str, Any]) -> dict[str, str]:
     """`config` is the model's Hugging Face configuration with SGLang's overrides applied."""
     rope: dict[str, Any] = {}
     rest = _split_rope(config, "", rope)
-    if context_length and re.search(r'"(dynamic|longrope|su)"', json.dumps(_plain(rope))):
-        rope["context_length"] = context_length  # These kinds scale with the length served.
+    # SGLang adds the length it serves, by which only some kinds of RoPE scale.
+    length = rest.pop("context_len", None)
+    if _SCALES_WITH_LENGTH.search(json.dumps(_plain([rope, config.get("architectures")]))):
+        rope["context_length"] = length
     return {"config": digest(_plain(rest)), "rope": _spell(rope) or "none"}
 
 
@@ -100,6 +103,8 @@ def from_arguments(args: Mapping[str, Any], model_group: list[str]) -> dict[str,
     groups = {**_ARGUMENTS, "model_options": (*unlisted, "language_model_only")}
     if args.get("kt_weight_path"):
         groups["cpu_experts"] = _CPU_EXPERTS
+    if not args.get("speculative_algorithm"):
+        del groups["speculation"]  # SGLang fills in the draft's defaults even without one.
     found = {group: _spell(_chosen(args, names)) for group, names in groups.items()}
     if format_name(args["load_format"]) in _SELECTIVE_FORMATS:
         found["load_format"] = format_name(args["load_format"])

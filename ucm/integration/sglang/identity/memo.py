@@ -13,11 +13,11 @@ import contextlib
 import fcntl
 import os
 import struct
-from pathlib import Path
 
 import xxhash
 
 from ucm.integration.sglang.identity.stamps import Stamp
+from ucm.store.folders import Folder
 
 FOLDER_NAME = "fingerprints-v1"  # The version covers the piece size and the hash, too.
 PIECE_BYTES = 256 << 20
@@ -29,13 +29,12 @@ _RECORD_BYTES = 24
 class Entry:
     """The memo of one file. A context manager; leaving it drops every claim."""
 
-    def __init__(self, folder: Path | None, stamp: Stamp) -> None:
+    def __init__(self, folder: Folder | None, stamp: Stamp) -> None:
         self._name = xxhash.xxh3_128_hexdigest(" ".join(map(str, stamp)).encode())
         self._fd: int | None = None
         if folder is not None and stamp.is_dated:
             with contextlib.suppress(OSError):
-                flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
-                self._fd = os.open(folder / self._name, flags, 0o600)
+                self._fd = folder.open(self._name, os.O_RDWR | os.O_CREAT)
                 os.utime(self._fd)  # `prune` keeps what was used last.
 
     def __enter__(self) -> "Entry":
@@ -84,11 +83,10 @@ class Entry:
         return True
 
 
-def prune(folder: Path) -> None:
+def prune(folder: Folder) -> None:
     """Forgets the files used longest ago. Harmless beside others who read or prune."""
     with contextlib.suppress(OSError):
-        entries = list(os.scandir(folder))
-        if len(entries) > MAX_FILES:
-            entries.sort(key=lambda entry: entry.stat().st_mtime_ns)
-            for entry in entries[:-MAX_FILES]:
-                Path(entry.path).unlink(missing_ok=True)
+        names = folder.names()
+        if len(names) > MAX_FILES:
+            names.sort(key=lambda name: os.stat(name, dir_fd=folder.fd).st_mtime_ns)
+            folder.remove(*names[:-MAX_FILES])

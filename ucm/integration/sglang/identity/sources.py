@@ -8,6 +8,7 @@ from typing import Any
 from ucm.integration.sglang.identity import checkpoint_files, stamps
 from ucm.integration.sglang.identity.evidence import Evidence, Part, vouched
 from ucm.integration.sglang.identity.fingerprint import Fingerprint, Unnamed
+from ucm.store.folders import Folder
 
 # Loaders that read the checkpoint's own files. The others invent weights, receive them, or
 # read a converted copy that they do not check against the checkpoint.
@@ -30,7 +31,7 @@ def format_name(load_format: object) -> str:
 class Sources:
     """The checkpoints of one start-up or of one update from disk."""
 
-    def __init__(self, memo_folder: Path | None) -> None:
+    def __init__(self, memo_folder: Folder | None) -> None:
         self._memo_folder = memo_folder
         # By the path or hub id that SGLang was given, then by the folder that it led to.
         self._loads: dict[str, dict[Path, Part]] = {}
@@ -45,23 +46,23 @@ class Sources:
         return [part for loads in self._loads.values() for part in loads.values()]
 
     def at_startup(
-        self, args: Mapping[str, Any], base_path: str, version: str | None
+        self, args: Mapping[str, Any], read: Iterable[str], version: str | None
     ) -> dict[str, Evidence]:
         """The ingredients that are made of files. Call it once everything is loaded.
 
-        `base_path` is where SGLang took the weights from, which for some checkpoints is not
-        the model path.
+        `read` are checkpoints that SGLang is known to have read, whether `record` saw it or
+        not: a model can name further ones of its own.
         """
         fallback = vouched(version) if version else None
-        adapters = sorted(map(_name_and_path, args.get("lora_paths") or ()))
+        refs = args.get("lora_paths") if args.get("enable_lora") is not False else None
+        adapters = sorted(map(_name_and_path, refs or ()))
         draft = args.get("speculative_draft_model_path")
         others = {draft, *(path for _, path in adapters)}
         extras = [args[name] for name in _EXTRA_WEIGHTS if args.get(name)]
-        # A model can name further checkpoints of its own, which only its loader knows of.
-        secondary = [given for given in self._loads if given not in others]
+        secondary = [given for given in (*self._loads, *read) if given not in others]
         weights = [
             part
-            for given in dict.fromkeys([base_path, args["model_path"], *extras, *secondary])
+            for given in dict.fromkeys([args["model_path"], *extras, *secondary])
             for part in self._checkpoint(given, args["revision"], args["load_format"], args)
         ]
         evidence = {"weights": Evidence(weights, fallback)}

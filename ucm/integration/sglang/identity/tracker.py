@@ -115,7 +115,7 @@ class Tracker:
     def report_awaited_flush(self) -> None:
         self._log(
             logging.WARNING,
-            "suspended reason=not_flushed: the device cache holds KV from before the update; "
+            "suspended reason=not_flushed - the device cache holds KV from before the update; "
             "caching resumes after /flush_cache",
         )
 
@@ -153,7 +153,7 @@ class Tracker:
         self.namespace, self.pending = None, True
         self.poll(wait_s)
         if self.pending:
-            self._log(logging.INFO, "pending: caching starts once the weights are fingerprinted")
+            self._log(logging.INFO, "pending - caching starts once the weights are fingerprinted")
 
     def _report(self, doubts: Mapping[str, str]) -> None:
         assert self.namespace is not None
@@ -165,7 +165,7 @@ class Tracker:
                 way_out = " (see UCM_WEIGHT_VERSION and UCM_TRUST_WEIGHT_VERSION)"
             self._log(
                 logging.WARNING,
-                f"private ingredient={name}: {why}; no other replica or later start "
+                f"private ingredient={name} - {why}; no other replica or later start "
                 f"will hit these pages{way_out}",
             )
 
