@@ -1,0 +1,208 @@
+import gzip
+import json
+import random
+import tracemalloc
+from html.parser import HTMLParser
+
+import pytest
+from click.testing import CliRunner
+
+from tests.analysis.sample_logs import LINES, line, load, match, shortened
+from ucm.analysis import source
+from ucm.analysis.report import Report
+from ucm.analysis.summary import Summary
+from ucm.cli.main import cli
+from ucm.logger import escape
+
+TEXT = "\n".join(LINES) + "\n"
+
+
+@pytest.fixture
+def report(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(content, *flags, status=0):
+        content = "\n".join(content) if isinstance(content, list) else content
+        (tmp_path / "log").write_bytes(content if isinstance(content, bytes) else content.encode())
+        result = CliRunner().invoke(cli, ["report", "log", *flags], catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return json.loads(result.stdout) if "--json" in flags else result.output
+
+    return run
+
+
+def test_a_request_counts_once_however_many_ranks_log_it(report):
+    result = report(TEXT, "--json")
+    expected = {
+        **{"requests": 4, "total_tokens": 4600, "hit_hbm_tokens": 64, "hit_external_tokens": 2816},
+        **{"loads": 2, "host_tokens": 1024, "disk_tokens": 1024, "remote_tokens": 768},
+        "loaded_bytes": 2 * 2816 * 100,
+        "load_ms": {"p50": 2, "p90": 8, "p99": 8, "max": 8},
+        "stage_ms": {"p50": 40, "p90": 40, "p99": 40, "max": 40},
+        "shortened_hits": {"timeout": 1},
+    }
+    assert {key: result[key] for key in expected} == expected
+    replicas = [(r["dp_rank"], r["requests"], r["disk_tokens"]) for r in result["replicas"]]
+    assert replicas == [(0, 3, 0), (1, 1, 1024)]
+    assert [rank["load_ms"]["max"] for rank in result["ranks"]] == [2, 3, 8, 8]
+    assert ["ucm", "2,816", "61.2%"] in [row.split() for row in report(TEXT).splitlines()]
+
+
+def coloured(text):
+    return "\x1b[32m" + text.replace("=", "\x1b[0m=\x1b[1;36m").replace("][I]", "][\x1b[2mI]")
+
+
+WRAPPERS = {
+    "kubectl": lambda text: f"[pod/sglang-0/server] 2026-03-01T08:00:00.000000001Z {text}",
+    "compose": lambda text: f"\x1b[36mserver-1  |\x1b[0m {text}",
+    "docker json": lambda text: json.dumps({"log": coloured(text) + "\n", "stream": "stdout"}),
+    "escaped slashes": lambda text: json.dumps({"log": text}).replace("/", "\\/"),
+    "journald": lambda text: f"Mar 01 08:00:00 node python[71]: {text}",
+    "journald json": lambda text: json.dumps({"MESSAGE": list(coloured(text).encode())}),
+    "syslog": lambda text: coloured(text).replace("\x1b", "#033"),
+    "progress bar": lambda text: f"Loading: 50%|█████     |\r{text}\r",
+    "a field more": lambda text: text.replace(" dp_rank=", " later=1 dp_rank="),
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_lines_as_collectors_wrap_them(report, wrapper):
+    wrapped = [WRAPPERS[wrapper](text) for text in LINES]
+    assert report(wrapped, "--json") == report(LINES, "--json")
+    assert report(wrapped, "--request", "a/b c") == report(LINES, "--request", "a/b c")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        gzip.compress(TEXT[:500].encode()) + gzip.compress(TEXT[500:].encode()),
+        TEXT.encode("utf-16"),
+        b"\0\xff\xfe" * 100 + TEXT.encode(),
+    ],
+    ids=["gzip", "utf-16", "binary"],
+)
+def test_files_and_standard_input_in_small_chunks(report, monkeypatch, content):
+    expected = report(TEXT, "--json")
+    monkeypatch.setattr(source, "CHUNK_BYTES", 33)
+    assert report(content, "--json") == expected
+    piped = CliRunner().invoke(cli, ["report", "--json"], input=content)
+    assert json.loads(piped.stdout) == expected
+
+
+def test_a_folder_with_a_file_for_each_rank(report, tmp_path):
+    (tmp_path / "ranks").mkdir()
+    for tp in (0, 1):
+        own = [text for text in LINES if f"tp_rank={tp}" in text]
+        (tmp_path / "ranks" / f"{1 - tp}.log").write_text("\n".join(own))
+    assert report("", "ranks", "ranks/0.log", "--json") == report(TEXT, "--json")
+
+
+def test_a_cut_line_never_gives_a_wrong_number(report):
+    whole = match("cut", 1234, 56, 789)
+    usable = whole.index("tp_rank=0") + len("tp_rank=0")
+    for ending in ("\n", ""):
+        for length in range(len(whole)):
+            summary = Summary()
+            summary.scan(f"{whole[:length]}{ending}{match('next', 1, 0, 0)}".encode())
+            assert Report(summary).total.hits.total_tokens == (1235 if length >= usable else 1)
+    assert "Skipped 1 line" in report([whole[: usable - 30], *LINES])
+    assert report([whole[20:]], "--json")["requests"] == 1
+
+
+def test_a_gzip_file_still_being_written_counts_as_far_as_it_goes(report):
+    content = gzip.compress(TEXT.encode())[:-8]
+    assert report(content, "--json") == report(TEXT, "--json")
+    assert "cut short" in report(content)
+
+
+def test_rematches_are_not_requests_and_problems_are_counted_by_reason(report):
+    lines = [
+        match("r", 100, 0, 64),
+        match("r", 100, 0, 64).replace("CacheMatch", "CacheRematch"),
+        "[CacheMatch] lines are missing: this SGLang's requests are not as ucm expects",
+        line("[CacheLoad] load_failed request_id=r reason=copy", tp=1),
+        line("[CacheAudit] mismatch request_id=r pool=kv pages=4 wrong_pages=1"),
+        shortened("r", "corrupt", after=" suppressed=7"),
+    ]
+    result = report(lines, "--json")
+    assert (result["requests"], result["incomplete_lines"]) == (1, 0)
+    assert (result["failed_loads"], result["audit_mismatches"]) == ({"copy": 1}, {"kv": 1})
+    assert result["shortened_hits"] == {"corrupt": 1, "suppressed": 7}
+
+
+def test_a_log_without_requests_says_why(report):
+    assert "UCM_LOG_LEVEL" in report("nothing\n", "--html", "page.html")
+    assert report("", "--json")["requests"] == 0
+
+
+def test_one_request(report):
+    lines = [*LINES, match("warmer", 5, 0, 0)]
+    result = report(lines[::-1], "--request", "warm", "--json")
+    assert [(e["kind"], e["fields"]["tp_rank"]) for e in result["events"]] == [
+        ("CacheMatch", 0),
+        ("load_completed", 1),
+        ("load_completed", 0),
+    ]
+    assert (result["requests"], result["host_tokens"]) == (1, 896)
+    assert "0 of 512 tokens into RAM: timeout" in report(lines, "--request", "late")
+    assert "another namespace" in report(lines, "--request", "cold")
+    assert report(lines, "--request", "a/b%20c") == report(lines, "--request", "a/b c")
+    assert "not in these logs" in report(lines, "--request", "war", status=1)
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.attributes, self.text = [], set(), ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes |= {name for name, _ in attributes}
+
+    def handle_data(self, data):
+        self.text += data
+
+
+MARKUP = "</td><script>alert(1)</script><img/src/onerror>[bold]&amp;"
+
+
+@pytest.mark.parametrize("token", [MARKUP, escape(MARKUP + '\n"\x1b')])
+@pytest.mark.parametrize("one_request", [False, True])
+def test_the_page_stands_alone_and_ids_stay_text(report, tmp_path, token, one_request):
+    lines = [*LINES, match(token, 100, 0, 64), load(token, 64, load_ms=99)]
+    flags = ["--request", token] if one_request else []
+    assert token in report(lines, "--html", "page.html", *flags)
+    page = Page((tmp_path / "page.html").read_text())
+    assert token in page.text
+    assert page.tags.count("svg") == (1 if one_request else 3)
+    assert not {"script", "img", "link"} & set(page.tags)
+    assert not {"src", "href", "onerror"} & page.attributes
+
+
+def test_the_page_never_replaces_a_log(report, tmp_path):
+    assert "also an input" in report(TEXT, "--html", "./log", status=2)
+    assert (tmp_path / "log").read_text() == TEXT
+
+
+def test_memory_is_flat_and_percentiles_are_close():
+    generator = random.Random(1)
+    times_ms = [round(generator.uniform(100, 9000), 3) for _ in range(24000)]
+    lines = [
+        f"{match(i, 9, 0, 4, at_s=i)}\n{load(i, 4, load_ms=ms)}" for i, ms in enumerate(times_ms)
+    ]
+    texts = ["\n".join(lines[at : at + 500]).encode() for at in range(0, len(lines), 500)]
+    summary = Summary()
+    for text in texts[:24]:
+        summary.scan(text)
+    tracemalloc.start()
+    for text in texts[24:]:
+        summary.scan(text)
+    kept_bytes, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept_bytes < 700_000
+    assert sum(step.requests for step in summary.timeline.steps.values()) == 24000
+    times_ms.sort()
+    exact = {"p50": times_ms[11999], "p90": times_ms[21599], "p99": times_ms[23759]}
+    exact["max"] = times_ms[-1]
+    assert Report(summary).total.load_ms.figures() == pytest.approx(exact, rel=0.005)

@@ -1,0 +1,1 @@
+"""Offline tools: sizing from request traces, and reports from server logs."""

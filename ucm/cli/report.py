@@ -1,0 +1,108 @@
+"""`ucm report`: hit rates and load times from server logs."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import click
+
+from ucm.analysis import page
+from ucm.analysis.logs import read_log
+from ucm.analysis.report import Report
+from ucm.analysis.source import DamagedArchive, InputError
+from ucm.analysis.story import Story
+from ucm.analysis.summary import Summary
+from ucm.analysis.tables import Table, headline, report_tables, story_table
+from ucm.cli.common import BadUsage, Failure, console, count, json_option, print_json, table
+from ucm.cli.files import OUTPUT_FILE, reading, refuse_to_overwrite
+
+_NO_REQUESTS = (
+    "No [CacheMatch] line was found. A server writes one for each request to its standard output, "
+    "if ucm is on and UCM_LOG_LEVEL is info or debug."
+)
+
+
+@click.command()
+@click.argument("logs", metavar="LOG...", nargs=-1, type=click.Path(exists=True, allow_dash=True))
+@click.option("--request", "request_id", metavar="ID", help="Tell what happened to this request.")
+@click.option("--html", type=OUTPUT_FILE, metavar="FILE", help="Also write a page of charts.")
+@json_option
+def command(
+    logs: tuple[str, ...], request_id: str | None, html: Path | None, as_json: bool
+) -> None:
+    """Sum up hit rates and load times from server logs.
+
+    A LOG is a file, gzipped or not, a folder of them, or - for standard input. Other programs'
+    lines, prefixes and colours are skipped.
+
+    \b
+    ucm report server.log server.log.1.gz --html report.html
+    kubectl logs my-pod | ucm report --request 3f2a9c
+    """
+    paths = _paths(logs)
+    refuse_to_overwrite(html, paths)
+    summary = Summary()
+    story = None if request_id is None else Story(request_id, summary)
+    warnings = _read(paths, story.scan if story else summary.scan)
+    report = Report(summary)
+    if report.incomplete_lines:
+        warnings.append(f"Skipped {count(report.incomplete_lines, 'line')} that lacked fields.")
+    if not story and not report.total.hits.requests:
+        warnings.append(_NO_REQUESTS)
+    for warning in warnings:
+        click.echo(f"Warning: {warning}", err=True)
+    if story and not story.events:
+        raise Failure(
+            f"Request {story.token} is not in these logs. Its id is SGLang's 'rid', which a "
+            "response gives as 'id'."
+        )
+    tables, notes = ([story_table(story)], story.notes()) if story else (report_tables(report), [])
+    if as_json:
+        print_json(report.as_json() | (story.as_json() if story else {}))
+    else:
+        _print(headline(report), tables, notes)
+    if html:
+        html.write_text(page.render(report, tables, notes + warnings), "utf-8", "replace")
+
+
+def _paths(logs: tuple[str, ...]) -> list[str]:
+    """Each file once, however often it is named."""
+    if not logs and sys.stdin.isatty():
+        raise click.UsageError("Name a log file, or pipe a log in.")
+    paths: dict[str, str] = {}
+    for log in logs or ["-"]:
+        is_folder = log != "-" and os.path.isdir(log)
+        files = sorted(str(p) for p in Path(log).iterdir() if p.is_file()) if is_folder else [log]
+        for path in files:
+            paths.setdefault(path if path == "-" else os.path.realpath(path), path)
+    return list(paths.values())
+
+
+def _read(paths: list[str], scan: Callable[[bytes], None]) -> list[str]:
+    warnings = []
+    with reading(paths) as on_read:
+        for path in paths:
+            try:
+                for text in read_log(path, on_read):
+                    scan(text)
+            except DamagedArchive as error:
+                warnings.append(f"{error} What came before is counted.")
+            except InputError as error:
+                raise BadUsage(str(error)) from None
+    return warnings
+
+
+def _print(first_line: str, tables: list[Table], notes: list[str]) -> None:
+    out = console()
+    out.print(first_line)
+    for one in tables:
+        rows = table(*one.columns)
+        for cells in one.rows:
+            rows.add_row(*cells)
+        out.print(f"\n{one.title}", style="bold")
+        out.print(rows)
+    for note in notes:
+        out.print(f"\n{note}")
