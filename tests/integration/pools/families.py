@@ -218,7 +218,7 @@ def deepseek_v4(ratios, **more):
         swa_page_size=page, dtype=torch.float8_e4m3fn, c4_state_dtype=torch.float32,
         c128_state_dtype=torch.float32, qk_nope_head_dim=448, qk_rope_head_dim=64,
         indexer_head_dim=128, layer_num=len(ratios), compression_ratios=list(ratios),
-        full_size=tokens, **CPU, **more,
+        full_size=tokens, start_layer=0, end_layer=len(ratios), **CPU, **more,
     )  # fmt: skip
     found = [(t, "swa", 1) for t in pool.swa_kv_pool.kv_buffer]
     found += [(t, "kv", 1) for sub in pool.kv_pools.values() for t in sub.kv_buffer]

@@ -135,7 +135,7 @@ def test_both_halves_of_a_group_and_a_whole_model_can_use_one_store(host):
 
 
 def topology_of(tp_rank, attn_tp_size, **flags):
-    config = ModelConfig(str(models.llama()))
+    config, flags = ModelConfig(str(models.llama())), {"device": "cuda", **flags}
     ranks = {"tp_rank": tp_rank, "attn_tp_rank": tp_rank % attn_tp_size}
     with (
         runtime_context.get_context().override_server_args(_model_config=config, **flags),
@@ -157,9 +157,14 @@ def test_a_rank_s_place_comes_from_sglang_s_attention_group(tp_rank, flags, expe
     assert topology_of(tp_rank, expected[1], **flags) == Topology(*expected, 4, 4)
 
 
-def test_ranks_with_kv_scales_of_their_own_share_no_head():
-    at = topology_of(1, 8, tp_size=8, quantization_param_path="scales.json")
-    assert at.by_head(1, at.kv_heads).mine == range(1, 2)
+@pytest.mark.parametrize(
+    ("flags", "part"),
+    [({}, 0), ({"quantization_param_path": "scales.json"}, 1), ({"device": "cpu"}, 1)],
+    ids=["repeated head", "scales for each rank", "padded heads"],
+)
+def test_neighbours_share_a_part_only_where_their_bytes_are_the_same(flags, part):
+    at = topology_of(1, 8, tp_size=8, **flags)
+    assert at.by_head(1, at.kv_heads).mine == range(part, part + 1)
 
 
 @pytest.mark.parametrize("flag", ["dcp_size", "attn_cp_size"])

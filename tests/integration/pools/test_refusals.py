@@ -76,6 +76,13 @@ def test_a_buffer_that_a_known_pool_has_gained_is_refused(family, per):
     assert f"{type(model.kv.pool).__name__}.gate_buffer" in refusal(model)
 
 
+def test_a_deepseek_v4_buffer_that_sglang_s_list_misses_is_refused():
+    model = build("deepseek v4")
+    inner = model.kv.pool.c128_kv_pool
+    inner.gate_buffer = [torch.zeros_like(inner.kv_buffer[0])]
+    assert "DeepSeekV4SingleKVPool.gate_buffer" in refusal(model)
+
+
 def test_a_field_that_recurrent_state_has_gained_is_refused():
     model = build("mamba gqa")
     pool = model.state.pool.mamba_pool

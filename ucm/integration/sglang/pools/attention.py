@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from sglang.srt.layers.attention.dsa.utils import aiter_can_use_preshuffle_paged_mqa
 from sglang.srt.mem_cache import memory_pool
 from sglang.srt.mem_cache.index_key_cache import IndexKeyCache
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
@@ -101,8 +102,10 @@ def _dsa(pool: Any, place: Place) -> Iterator[Region]:
     if type(pool.index_key_cache) is not IndexKeyCache:
         raise UnsupportedPool(f"the DSA index keys of {type(pool.index_key_cache).__name__}")
     yield from _mla(pool, place)
+    # AMD's kernels may shuffle the bytes within a page.
+    label = "shuffled index keys" if aiter_can_use_preshuffle_paged_mqa() else "index keys"
     for index, tensor in enumerate(pool.index_k_with_scale_buffer):
-        yield Region("index keys", tensor, place.layer(index), place.source, rows_are_pages=True)
+        yield Region(label, tensor, place.layer(index), place.source, rows_are_pages=True)
 
 
 def _full_and_window(pool: Any, place: Place) -> Iterator[Region]:

@@ -78,13 +78,24 @@ def running_topology() -> Topology:
     per_host = max(parallel.tp_size // parallel.nnodes, 1)
     first = parallel.attn_tp_rank - parallel.tp_rank % per_host
     host_ranks = range(max(first, 0), min(first + per_host, parallel.attn_tp_size))
-    # A file of KV scales has an entry per rank, so two ranks may hold one head in different bytes.
-    private = runtime_context.get_model().quantization_param_path is not None
+    shared = _spare_ranks_repeat_a_head()
     model = runtime_context.process_model_config()
     return Topology(
         rank=parallel.attn_tp_rank,
         size=parallel.attn_tp_size,
         host_ranks=host_ranks,
-        kv_heads=0 if private else model.get_total_num_kv_heads(),
-        window_kv_heads=0 if private else model.get_swa_num_kv_heads(1),
+        kv_heads=model.get_total_num_kv_heads() if shared else 0,
+        window_kv_heads=model.get_swa_num_kv_heads(1) if shared else 0,
+    )
+
+
+def _spare_ranks_repeat_a_head() -> bool:
+    """Whether, with more ranks than KV heads, neighbours hold the very same bytes.
+
+    On a CPU, SGLang pads the model with empty heads instead. A file of KV scales has an entry for
+    each rank, so one head may be quantized in two ways.
+    """
+    return (
+        runtime_context.get_device().device != "cpu"
+        and runtime_context.get_model().quantization_param_path is None
     )

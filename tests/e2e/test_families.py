@@ -1,0 +1,111 @@
+"""Every model family that runs without a GPU gives the same answer from restored pages."""
+
+import pytest
+
+from tests.support import models
+from tests.support.restores import assert_same_answer, displace, reboot
+from tests.support.server import OLD_SGLANG
+
+TOKENS = 200
+# Recurrent state is kept every 64 tokens, and the others in pages of 16.
+RESTORED = 192
+
+
+@pytest.mark.parametrize(
+    ("family", "tp", "version"),
+    [
+        ("mla", 1, None),
+        ("mla", 1, OLD_SGLANG),
+        ("sliding_window", 1, None),
+        ("sliding_window", 2, None),
+        ("sliding_window", 1, OLD_SGLANG),
+        ("mamba", 1, None),
+        ("mamba", 2, None),
+        ("mamba", 1, OLD_SGLANG),
+    ],
+)
+def test_the_answer_is_the_same_from_ram_and_from_ssd(new_server, family, tp, version):
+    server = new_server(getattr(models, family)(), tp=tp, version=version)
+    ids = models.prompt(TOKENS, seed=1)
+    server.generate(ids)
+    on_device = server.generate(ids)
+    assert (on_device.device_tokens, on_device.external_tokens) == (RESTORED, 0)
+
+    displace(server)
+    assert_same_answer(server, server.generate(ids), on_device, host_tokens=RESTORED)
+    reboot(server)
+    assert_same_answer(server, server.generate(ids), on_device, disk_tokens=RESTORED)
+
+
+def test_a_conversation_resumes_from_a_convolution_s_state(new_server):
+    server = new_server(models.short_conv(), page_size=None)
+    first = models.prompt(40, seed=1)
+    ids = first + server.generate(first).output_ids + models.prompt(20, seed=2)
+    displace(server)
+    restored = server.generate(ids)
+
+    server.flush()
+    recomputed = server.generate(ids, cache_salt="nothing stored")
+    assert recomputed.cached_tokens == 0
+    assert restored.external_tokens >= len(first)
+    assert_same_answer(server, restored, recomputed, host_tokens=restored.external_tokens)
+
+
+@pytest.mark.parametrize("family", ["sliding_window", "mamba"])
+def test_a_prompt_that_branches_off_resumes_where_its_state_was_kept(new_server, family):
+    server = new_server(getattr(models, family)())
+    ids = models.prompt(400, seed=1)
+    branch = ids[:300] + models.prompt(50, seed=2)
+    for salt in ("device", "store"):
+        server.generate(ids[:140], cache_salt=salt)
+        server.generate(ids, cache_salt=salt)
+    on_device = server.generate(branch, cache_salt="device")
+    assert 0 < on_device.device_tokens < 288
+
+    displace(server)
+    restored = server.generate(branch, cache_salt="store")
+    assert_same_answer(server, restored, on_device, host_tokens=on_device.device_tokens)
+
+
+LEAVE_OUT = """
+def register():
+    from ucm.integration.sglang.pools import describe
+
+    assemble = describe.assemble
+
+    def all_but_one(regions, page_size):
+        left_out = [region for region in regions if region.source == {source!r}][0]
+        return assemble([region for region in regions if region is not left_out], page_size)
+
+    describe.assemble = all_but_one
+"""
+
+
+@pytest.mark.parametrize(
+    ("family", "source"), [("mla", "kv"), ("sliding_window", "swa"), ("mamba", "mamba")]
+)
+def test_the_answer_changes_if_one_buffer_is_left_out(new_server, family, source):
+    """Shows that the tests above can fail."""
+    server = new_server(getattr(models, family)(), plugins=[LEAVE_OUT.format(source=source)])
+    ids = models.prompt(TOKENS, seed=1)
+    cold = server.generate(ids)
+    displace(server)
+    restored = server.generate(ids)
+    assert restored.external_tokens == RESTORED
+    assert restored.logprobs != pytest.approx(cold.logprobs, abs=1e-3)
+
+
+UNKNOWN_POOL = """
+def register():
+    from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+
+    class NextYearsPool(MHATokenToKVPool):
+        pass
+
+    MHATokenToKVPool.__new__ = lambda *_, **__: object.__new__(NextYearsPool)
+"""
+
+
+def test_an_unknown_pool_stops_start_up_by_name(new_server):
+    output = new_server(plugins=[UNKNOWN_POOL], start=False).start_fails()
+    assert "ucm does not support SGLang's KV pool NextYearsPool" in output

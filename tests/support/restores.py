@@ -1,0 +1,36 @@
+"""Steps of tests that compare an answer from restored pages with another."""
+
+import pytest
+
+from tests.support import models
+
+# Batch shapes and TP sizes change rounding, which float32 keeps small.
+TOLERANCE = 1e-4 if models.DEVICE == "cpu" else 5e-2
+
+
+def displace(server, tokens=400):
+    """Empty the device cache, leaving another prompt's KV in the slots that a restore will get."""
+    server.flush()
+    server.generate(models.prompt(tokens))
+    server.flush()
+
+
+def reboot(server):
+    """Restart with only the SSD tier left."""
+    server.flush()
+    server.stop()
+    server.folders.lose_host_tier()
+    server.start()
+
+
+def assert_same_answer(server, reply, reference, ranks=None, **tokens_by_tier):
+    """`reply` equals `reference`, and each rank restored `tokens_by_tier` for it."""
+    both = f"\n{reply}\n{reference}"
+    assert reply.external_tokens == sum(tokens_by_tier.values()) > 0, f"{tokens_by_tier}{both}"
+    assert reply.output_ids == reference.output_ids, both
+    assert reply.logprobs == pytest.approx(reference.logprobs, abs=TOLERANCE), both
+    loads = server.log.wait("CacheLoad", request_id=reply.rid, count=ranks or server.tp)
+    for load in loads:
+        assert load["success"], load.message
+        assert {tier: load[tier] for tier in tokens_by_tier} == tokens_by_tier, load.message
+    return loads
