@@ -33,7 +33,8 @@ Keys hash_keys(nb::handle keys) {
   }
   const nb::object items = nb::steal(PySequence_Fast(keys.ptr(), "keys must be a sequence"));
   if (!items.is_valid()) throw nb::python_error();
-  const std::span<PyObject*> all(PySequence_Fast_ITEMS(items.ptr()), PySequence_Fast_GET_SIZE(items.ptr()));
+  const std::span<PyObject*> all(PySequence_Fast_ITEMS(items.ptr()),
+                                 PySequence_Fast_GET_SIZE(items.ptr()));
   Keys hashed{std::vector<Key>(all.size())};
   for (size_t i = 0; i < all.size(); ++i) {
     const char* ahead = reinterpret_cast<const char*>(all[std::min(i + 8, all.size() - 1)]);
@@ -44,7 +45,8 @@ Keys hash_keys(nb::handle keys) {
   return hashed;
 }
 
-Pages make_pages(const Shelf& shelf, const Keys& keys, size_t begin, size_t end, nb::handle parent) {
+Pages make_pages(const Shelf& shelf, const Keys& keys, size_t begin, size_t end,
+                 nb::handle parent) {
   end = std::min(end, keys.hashes.size());
   begin = std::min(begin, end);
   Pages pages{shelf, std::vector<Key>(end - begin), {}};
@@ -81,7 +83,9 @@ auto offsets_of(const Lease& lease, size_t pages, Wanted wanted) {
 }
 
 auto ready_offsets(const Lease& lease, size_t pages) {
-  return offsets_of(lease, pages, [&](size_t page) { return lease.host->table.entry(lease.ids[page]).ready.load(); });
+  return offsets_of(lease, pages, [&](size_t page) {
+    return lease.host->table.entry(lease.ids[page]).ready.load();
+  });
 }
 
 nb::bytes as_bytes(std::span<const Tier> tiers) { return nb::bytes(tiers.data(), tiers.size()); }
@@ -105,7 +109,8 @@ using Payloads = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::devic
 std::vector<bool> payloads_match(Engine& engine, Offsets offsets, Payloads payloads) {
   const Mapping& memory = engine.host->memory;
   const size_t part_bytes = payloads.shape(1);
-  if (payloads.shape(0) != offsets.size()) throw nb::value_error("need one payload for each offset");
+  if (payloads.shape(0) != offsets.size())
+    throw nb::value_error("need one payload for each offset");
   std::vector<bool> matches(offsets.size());
   for (size_t i = 0; i < offsets.size(); ++i) {
     const int64_t offset = offsets.data()[i];
@@ -127,8 +132,8 @@ void bind_pages(nb::module_& m) {
 
   nb::class_<Shelf>(m, "Shelf")
       .def("__init__",
-           [](Shelf* self, const std::string& name, uint32_t space, uint32_t part_bytes, uint32_t parts,
-              uint32_t first_part, uint32_t begin, uint32_t count, bool chained) {
+           [](Shelf* self, const std::string& name, uint32_t space, uint32_t part_bytes,
+              uint32_t parts, uint32_t first_part, uint32_t begin, uint32_t count, bool chained) {
              const Kind kind{{part_bytes, parts}, first_part, space};
              if (!kind.shape.valid() || count == 0 || begin >= parts || count > parts - begin) {
                throw nb::value_error("the parts lie outside the page");
@@ -140,10 +145,11 @@ void bind_pages(nb::module_& m) {
   nb::class_<Pages>(m, "Pages").def("object_names", &object_names);
 
   nb::class_<Lease>(m, "Lease")
-      .def_prop_ro("leading", [](const Lease& l) { return std::ranges::find(l.ids, kNone) - l.ids.begin(); })
+      .def_prop_ro("leading",
+                   [](const Lease& l) { return std::ranges::find(l.ids, kNone) - l.ids.begin(); })
       .def("origins", [](const Lease& l) { return as_bytes(l.origins); })
-      .def("offsets",
-           [](const Lease& l, size_t pages) { return ready_offsets(l, std::min(pages, l.ids.size())); })
+      .def("offsets", [](const Lease& l,
+                         size_t pages) { return ready_offsets(l, std::min(pages, l.ids.size())); })
       .def("keep", &Lease::keep)
       .def("release", &Lease::release);
 
@@ -151,7 +157,8 @@ void bind_pages(nb::module_& m) {
       .def_prop_ro("complete", [](const Reservation& r) { return r.held == r.claims.size(); })
       .def("offsets",
            [](const Reservation& r) {
-             return offsets_of(r.lease, r.claims.size(), [&](size_t page) { return r.claims[page]; });
+             return offsets_of(r.lease, r.claims.size(),
+                               [&](size_t page) { return r.claims[page]; });
            })
       .def("ready", [](const Reservation& r) { return ready_offsets(r.lease, r.claims.size()); })
       .def("abort", &Reservation::abort);
@@ -163,27 +170,33 @@ void bind_pages(nb::module_& m) {
       .def("release", &Staging::release);
 
   nb::class_<Engine>(m, "Engine")
-      .def("__init__", [](Engine* self, HostHandle& host, size_t threads) { new (self) Engine(host.tier, threads); })
-      .def("set_disk", [](Engine& e, DiskHandle* disk) { e.set_disk(disk ? disk->tier : nullptr); },
-           nb::arg().none())
-      .def("lookup", [](Engine& e, const Pages& pages, bool leading) { return Lease::lookup(e.host, pages, leading); })
+      .def("__init__", [](Engine* self, HostHandle& host,
+                          size_t threads) { new (self) Engine(host.tier, threads); })
+      .def(
+          "set_disk", [](Engine& e, DiskHandle* disk) { e.set_disk(disk ? disk->tier : nullptr); },
+          nb::arg().none())
+      .def("lookup", [](Engine& e, const Pages& pages,
+                        bool leading) { return Lease::lookup(e.host, pages, leading); })
       .def("locate", [](Engine& e, const Pages& pages) { return as_bytes(e.locate(pages)); })
-      .def("reserve",
-           [](Engine& e, const Pages& pages, uint8_t origin, double wait_s) {
-             return e.reserve(pages, static_cast<Tier>(origin), wait_s * 1e9);
-           },
-           NoGil())
-      .def("commit",
-           [](Engine& e, Reservation& reservation, bool verify) {
-             const size_t unsound = reservation.publish(verify);
-             e.write_behind(reservation);
-             return unsound;
-           },
-           NoGil())
+      .def(
+          "reserve",
+          [](Engine& e, const Pages& pages, uint8_t origin, double wait_s) {
+            return e.reserve(pages, static_cast<Tier>(origin), wait_s * 1e9);
+          },
+          NoGil())
+      .def(
+          "commit",
+          [](Engine& e, Reservation& reservation, bool verify) {
+            const size_t unsound = reservation.publish(verify);
+            e.write_behind(reservation);
+            return unsound;
+          },
+          NoGil())
       .def("mark_used", &Engine::mark_used)
       .def("stage", &Engine::stage)
       .def("payloads_match", &payloads_match, NoGil())
-      .def("flush", [](Engine& e, double timeout_s) { return e.flush(timeout_s * 1e9); }, NoGil())
+      .def(
+          "flush", [](Engine& e, double timeout_s) { return e.flush(timeout_s * 1e9); }, NoGil())
       .def("drop_queued_writes", &Engine::drop_queued_writes);
 }
 

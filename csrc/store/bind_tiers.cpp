@@ -24,7 +24,8 @@ void bind_table(nb::module_& m) {
       .def(nb::init<int, const std::string&, bool>(), NoGil())
       .def("try_lock", &LockFile::try_lock)
       .def("unlock", &LockFile::unlock)
-      .def("held_by_others", [](const LockFile& file, uint32_t byte) { return file.held_by_others(byte); })
+      .def("held_by_others",
+           [](const LockFile& file, uint32_t byte) { return file.held_by_others(byte); })
       .def("deleted", &LockFile::deleted, NoGil())
       .def("close", &LockFile::close);
 
@@ -41,47 +42,60 @@ void bind_table(nb::module_& m) {
       .def("set_sick",
            [](Table& t, bool sick) {
              std::atomic<uint64_t>& all = t.header().sick_owners;
-             return (sick ? all.fetch_or(1ull << t.owner()) : all.fetch_and(~(1ull << t.owner()))) != 0;
+             return (sick ? all.fetch_or(1ull << t.owner())
+                          : all.fetch_and(~(1ull << t.owner()))) != 0;
            })
       .def("numbers",
            [](const Table& t) {
-             return std::map<std::string, uint64_t>{
-                 {"capacity_bytes", t.geometry().capacity_bytes},
-                 {"used_bytes", t.header().used_bytes},
-                 {"pages", t.header().pages},
-                 {"pinned_pages", t.pinned_pages()},
-                 {"evictions", t.counters.evictions},
-                 {"errors", t.counters.errors},
-                 {"dropped_writes", t.counters.dropped_writes},
-                 {"read_bytes", t.counters.read_bytes},
-                 {"written_bytes", t.counters.written_bytes}};
+             return std::map<std::string, uint64_t>{{"capacity_bytes", t.geometry().capacity_bytes},
+                                                    {"used_bytes", t.header().used_bytes},
+                                                    {"pages", t.header().pages},
+                                                    {"pinned_pages", t.pinned_pages()},
+                                                    {"evictions", t.counters.evictions},
+                                                    {"errors", t.counters.errors},
+                                                    {"dropped_writes", t.counters.dropped_writes},
+                                                    {"read_bytes", t.counters.read_bytes},
+                                                    {"written_bytes", t.counters.written_bytes}};
            })
       .def_prop_ro("corrupt_reads", [](const Table& t) { return t.counters.corrupt.load(); })
       .def("usage", nb::overload_cast<Table&>(&usage), NoGil())
-      .def("maintain", [](Table& t) { if (const Table::Lock lock(t); lock) t.maintain(); }, NoGil())
-      .def("allow_growth", [](Table& t) { if (const Table::Lock lock(t); lock) t.allow_growth(); }, NoGil())
-      .def("check_integrity",
-           [](Table& t) {
-             const Table::Lock lock(t, Table::kPatient);
-             return lock ? t.check_integrity() : "the index stays locked";
-           },
-           NoGil())
-      .def("spent_by_hour",
-           [](Table& t, const Spent& restore) {
-             Spent spent;
-             const Table::Lock lock(t);
-             if (!lock) return spent;
-             Header& header = t.header();
-             for (const auto& [hour, bytes] : restore) {
-               header.budget_hour[hour % kBudgetHours] = hour;
-               header.budget_spent[hour % kBudgetHours] = bytes;
-             }
-             for (uint32_t i = 0; i < kBudgetHours; ++i) {
-               if (header.budget_spent[i] > 0) spent.emplace_back(header.budget_hour[i], header.budget_spent[i]);
-             }
-             return spent;
-           },
-           NoGil());
+      .def(
+          "maintain",
+          [](Table& t) {
+            if (const Table::Lock lock(t); lock) t.maintain();
+          },
+          NoGil())
+      .def(
+          "allow_growth",
+          [](Table& t) {
+            if (const Table::Lock lock(t); lock) t.allow_growth();
+          },
+          NoGil())
+      .def(
+          "check_integrity",
+          [](Table& t) {
+            const Table::Lock lock(t, Table::kPatient);
+            return lock ? t.check_integrity() : "the index stays locked";
+          },
+          NoGil())
+      .def(
+          "spent_by_hour",
+          [](Table& t, const Spent& restore) {
+            Spent spent;
+            const Table::Lock lock(t);
+            if (!lock) return spent;
+            Header& header = t.header();
+            for (const auto& [hour, bytes] : restore) {
+              header.budget_hour[hour % kBudgetHours] = hour;
+              header.budget_spent[hour % kBudgetHours] = bytes;
+            }
+            for (uint32_t i = 0; i < kBudgetHours; ++i) {
+              if (header.budget_spent[i] > 0)
+                spent.emplace_back(header.budget_hour[i], header.budget_spent[i]);
+            }
+            return spent;
+          },
+          NoGil());
 }
 
 }  // namespace
@@ -101,52 +115,65 @@ void bind_tiers(nb::module_& m) {
       .def_prop_ro("pages", [](const Survey& s) { return s.pages.size() + s.damaged.size(); })
       .def("usage", nb::overload_cast<const Survey&>(&usage), NoGil())
       .def("check", &check_disk, NoGil())
-      .def("repair",
-           [](const Survey& s, const std::vector<int>& folders, const Checked& checked, DiskHandle& disk) {
-             repair_disk(s, folders, checked, *disk.tier);
-           },
-           NoGil());
+      .def(
+          "repair",
+          [](const Survey& s, const std::vector<int>& folders, const Checked& checked,
+             DiskHandle& disk) { repair_disk(s, folders, checked, *disk.tier); },
+          NoGil());
 
   nb::class_<HostHandle>(m, "HostTier")
-      .def("__init__",
-           [](HostHandle* self, int folder, const std::string& index, const std::string& pages) {
-             new (self) HostHandle{std::make_shared<HostTier>(folder, index, pages)};
-           },
-           NoGil())
+      .def(
+          "__init__",
+          [](HostHandle* self, int folder, const std::string& index, const std::string& pages) {
+            new (self) HostHandle{std::make_shared<HostTier>(folder, index, pages)};
+          },
+          NoGil())
       .def_prop_ro("table", [](HostHandle& h) -> Table& { return h.tier->table; })
       .def("memory",
            [](HostHandle& h) {
              const Mapping& memory = h.tier->memory;
              return nb::ndarray<nb::numpy, uint8_t>(memory.data(), {memory.size()}, nb::find(&h));
            })
-      .def("reserve_memory", [](HostHandle& h) { h.tier->reserve_memory(); }, NoGil())
-      .def("prefault", [](HostHandle& h) { h.tier->memory.prefault(); }, NoGil())
-      .def("absorb", [](HostHandle& h, HostHandle& old) { h.tier->absorb(*old.tier); }, NoGil())
-      .def("clear", [](HostHandle& h, std::optional<uint32_t> space) { return h.tier->clear(space); },
-           nb::arg().none(), NoGil())
-      .def("check",
-           [](HostHandle& h, uint32_t begin, uint32_t end, bool repair) {
-             return check_host(*h.tier, begin, end, repair);
-           },
-           NoGil());
+      .def(
+          "reserve_memory", [](HostHandle& h) { h.tier->reserve_memory(); }, NoGil())
+      .def(
+          "prefault", [](HostHandle& h) { h.tier->memory.prefault(); }, NoGil())
+      .def(
+          "absorb", [](HostHandle& h, HostHandle& old) { h.tier->absorb(*old.tier); }, NoGil())
+      .def(
+          "clear",
+          [](HostHandle& h, std::optional<uint32_t> space) { return h.tier->clear(space); },
+          nb::arg().none(), NoGil())
+      .def(
+          "check",
+          [](HostHandle& h, uint32_t begin, uint32_t end, bool repair) {
+            return check_host(*h.tier, begin, end, repair);
+          },
+          NoGil());
 
   nb::class_<DiskHandle>(m, "DiskTier")
-      .def("__init__",
-           [](DiskHandle* self, int folder, const std::string& index, const std::vector<int>& folders, bool direct) {
-             new (self) DiskHandle{std::make_shared<DiskTier>(folder, index, folders, direct)};
-           },
-           NoGil())
+      .def(
+          "__init__",
+          [](DiskHandle* self, int folder, const std::string& index,
+             const std::vector<int>& folders, bool direct) {
+            new (self) DiskHandle{std::make_shared<DiskTier>(folder, index, folders, direct)};
+          },
+          NoGil())
       .def_prop_ro("table", [](DiskHandle& d) -> Table& { return d.tier->table; })
       .def_prop_ro("writes_on", [](DiskHandle& d) { return d.tier->writes_on.load(); })
       .def_prop_ro("reads_on", [](DiskHandle& d) { return d.tier->reads_on.load(); })
       .def_prop_ro("last_error", [](DiskHandle& d) { return d.tier->last_error.load(); })
       .def_prop_ro("direct", [](DiskHandle& d) { return d.tier->direct(); })
       .def_prop_ro("oldest_io_s", [](DiskHandle& d) { return d.tier->oldest_io_ns() / 1e9; })
-      .def("restore", [](DiskHandle& d, const Survey& survey) { d.tier->restore(survey); }, NoGil())
-      .def("clear", [](DiskHandle& d, std::optional<uint32_t> space) { return d.tier->clear(space); },
-           nb::arg().none(), NoGil())
+      .def(
+          "restore", [](DiskHandle& d, const Survey& survey) { d.tier->restore(survey); }, NoGil())
+      .def(
+          "clear",
+          [](DiskHandle& d, std::optional<uint32_t> space) { return d.tier->clear(space); },
+          nb::arg().none(), NoGil())
       .def("switch_off", [](DiskHandle& d, int error) { d.tier->switch_off(error, true); })
-      .def("probe", [](DiskHandle& d) { return d.tier->probe(); }, NoGil())
+      .def(
+          "probe", [](DiskHandle& d) { return d.tier->probe(); }, NoGil())
       .def("resume", [](DiskHandle& d) { d.tier->resume(); }, NoGil());
 }
 
@@ -158,7 +185,8 @@ NB_MODULE(_core, m) {
     try {
       std::rethrow_exception(thrown);
     } catch (const std::system_error& error) {
-      PyErr_SetObject(PyExc_OSError, nanobind::make_tuple(error.code().value(), error.what()).ptr());
+      PyErr_SetObject(PyExc_OSError,
+                      nanobind::make_tuple(error.code().value(), error.what()).ptr());
     }
   });
   ucm::bind_tiers(m);

@@ -28,7 +28,8 @@ DiskTier::DiskTier(int index_folder, const std::string& index_name, const std::v
                    bool direct)
     : table(index_folder, index_name), direct_(direct) {
   if (folders.size() != table.geometry().lanes) throw_errno("wrong number of SSD folders", EINVAL);
-  for (const int folder : folders) folders_.push_back(open_or_throw(folder, ".", O_RDONLY | O_DIRECTORY));
+  for (const int folder : folders)
+    folders_.push_back(open_or_throw(folder, ".", O_RDONLY | O_DIRECTORY));
 }
 
 // Runs `io` on the file opened with O_DIRECT, or buffered if that is refused and buffered is not.
@@ -64,7 +65,8 @@ DiskTier::Slot DiskTier::pin(const Kind& kind, Key key) {
   return {table, id, false};
 }
 
-ReadResult DiskTier::read(const Kind& kind, Key key, uint32_t first, uint32_t count, std::byte* to) {
+ReadResult DiskTier::read(const Kind& kind, Key key, uint32_t first, uint32_t count,
+                          std::byte* to) {
   if (!reads_on) return ReadResult::kIoError;
   const Slot slot = pin(kind, key);
   if (!slot) return ReadResult::kGone;
@@ -183,7 +185,8 @@ int DiskTier::write_slot(uint32_t id, const Record& record, const std::byte* dat
   if (error == 0) error = put_record(id, nullptr);
   if (error != 0) return error;
   error = with_data_file(folder, slab.file.name(), O_WRONLY, [&](int data_fd) {
-    return write_all(data_fd, data, slab.file.shape.slot_bytes(), slab.file.slot_offset(entry.slot));
+    return write_all(data_fd, data, slab.file.shape.slot_bytes(),
+                     slab.file.slot_offset(entry.slot));
   });
   return error != 0 ? error : put_record(id, &record);
 }
@@ -242,7 +245,8 @@ bool DiskTier::delete_dead_slabs() {
     }
     const Table::Lock lock(table);
     if (!lock) return false;
-    if (slab.state == SlabState::kDead && slab.file.generation == file.generation) table.bury_slab(index);
+    if (slab.state == SlabState::kDead && slab.file.generation == file.generation)
+      table.bury_slab(index);
   }
   return true;
 }

@@ -18,7 +18,8 @@ int erase_records(int folder, const SlabFile& file, uint32_t begin, uint32_t end
 
 class DiskTier {
  public:
-  DiskTier(int index_folder, const std::string& index_name, const std::vector<int>& folders, bool direct);
+  DiskTier(int index_folder, const std::string& index_name, const std::vector<int>& folders,
+           bool direct);
 
   // Fills a new index, deleting or cutting the least recently used files that exceed the cap.
   void restore(const Survey& survey);

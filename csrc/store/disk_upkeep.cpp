@@ -11,7 +11,9 @@ namespace ucm {
 int erase_records(int folder, const SlabFile& file, uint32_t begin, uint32_t end) {
   const std::vector<Record> zeros(end - begin);
   const Fd fd = open_in(folder, file.name(), O_WRONLY);
-  return fd ? write_all(fd.get(), zeros.data(), zeros.size() * sizeof(Record), begin * sizeof(Record)) : errno;
+  return fd ? write_all(fd.get(), zeros.data(), zeros.size() * sizeof(Record),
+                        begin * sizeof(Record))
+            : errno;
 }
 
 void DiskTier::restore(const Survey& survey) {
@@ -27,7 +29,8 @@ void DiskTier::restore(const Survey& survey) {
   for (const uint32_t index : files) {
     const Survey::File& file = survey.files[index];
     const int folder = folders_[file.lane].get();
-    const uint32_t slots = file.newest_us == 0 ? 0 : std::min(file.slots, file.layout.slots_within(room));
+    const uint32_t slots =
+        file.newest_us == 0 ? 0 : std::min(file.slots, file.layout.slots_within(room));
     if (slots > 0) slabs[index] = table.restore_slab(file.layout, file.lane, slots);
     if (slabs[index] == kNone) {
       ::unlinkat(folder, file.layout.name().c_str(), 0);
@@ -48,7 +51,8 @@ void DiskTier::restore(const Survey& survey) {
   for (uint32_t index = 0; index < survey.pages.size(); ++index) {
     const Survey::Page& page = survey.pages[index];
     const uint32_t slab = slabs[page.file];
-    if (slab != kNone && page.slot < table.slab(slab).slots) order.emplace_back(page.record.used_us, index);
+    if (slab != kNone && page.slot < table.slab(slab).slots)
+      order.emplace_back(page.record.used_us, index);
   }
   std::ranges::stable_sort(order, {}, &std::pair<uint64_t, uint32_t>::first);
   const auto kept = std::span(order).last(std::min<size_t>(order.size(), table.geometry().entries));

@@ -38,7 +38,8 @@ std::vector<Tier> Engine::locate(const Pages& pages) {
   if (const Table::Lock lock(host->table); lock) {
     host->table.find_all(pages.shelf.kind, pages.keys, ids.data());
     for (size_t i = 0; i < ids.size(); ++i) {
-      if (ids[i] != kNone && host->table.has_parts(ids[i], pages.shelf.parts())) tiers[i] = Tier::kHost;
+      if (ids[i] != kNone && host->table.has_parts(ids[i], pages.shelf.parts()))
+        tiers[i] = Tier::kHost;
     }
   }
   const auto tier = disk().tier;
@@ -78,7 +79,8 @@ void Engine::mark_used(Lease& lease) {
   if (!writes) return;
   const auto ids = lease.ids.begin();
   const auto first = std::ranges::find_if(lease.ids, [](uint32_t id) { return id != kNone; });
-  writes->push(unpinned_copy(lease, first - ids, std::find(first, lease.ids.end(), kNone) - ids), true);
+  writes->push(unpinned_copy(lease, first - ids, std::find(first, lease.ids.end(), kNone) - ids),
+               true);
 }
 
 std::unique_ptr<Staging> Engine::stage(Pages pages) {

@@ -30,7 +30,7 @@ OpenLocks& open_locks() {
 }
 
 struct flock byte_range(short type, uint32_t byte, uint32_t count) {
-  struct flock range {};
+  struct flock range{};
   range.l_type = type;
   range.l_whence = SEEK_SET;
   range.l_start = byte;
@@ -62,7 +62,7 @@ Fd open_or_throw(int folder, const std::string& name, int flags) {
 }
 
 uint64_t file_size(int fd) {
-  struct stat status {};
+  struct stat status{};
   return ::fstat(fd, &status) == 0 ? status.st_size : 0;
 }
 
@@ -98,7 +98,8 @@ Mapping::Mapping(int fd, uint64_t size) : size_(size) {
   const int flags = fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE : MAP_SHARED;
   // Huge pages can be mapped only at an aligned address, so cut one out of a larger range.
   const uint64_t spare = align_up(size) + kHugePage;
-  void* range = ::mmap(nullptr, spare, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  void* range =
+      ::mmap(nullptr, spare, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (range == MAP_FAILED) throw_errno("cannot map " + std::to_string(size) + " bytes");
   const uint64_t lead = -reinterpret_cast<uintptr_t>(range) % kHugePage;
   data_ = static_cast<std::byte*>(range) + lead;
@@ -130,10 +131,12 @@ void Mapping::prefer_huge_pages() const {
     // A huge page is grown from one small page, on that page's NUMA node. Moving the seed along
     // keeps the interleaving, which goes by page number.
     std::byte* const huge = data_ + index * kHugePage;
-    const bool grown = ::madvise(huge + index * kAlignment % kHugePage, kAlignment, kPopulateWrite) == 0 &&
-                       ::madvise(huge, kHugePage, kCollapse) == 0;
+    const bool grown =
+        ::madvise(huge + index * kAlignment % kHugePage, kAlignment, kPopulateWrite) == 0 &&
+        ::madvise(huge, kHugePage, kCollapse) == 0;
     failures = grown ? 0 : failures + 1;
-    const bool compacting = now_ns() - started > static_cast<int64_t>(1000 + 4 * index) * kMillisecond;
+    const bool compacting =
+        now_ns() - started > static_cast<int64_t>(1000 + 4 * index) * kMillisecond;
     if (compacting) return;
   }
 }
@@ -185,7 +188,7 @@ bool LockFile::held_by_others(uint32_t byte, uint32_t count) const {
 }
 
 bool LockFile::deleted() const {
-  struct stat status {};
+  struct stat status{};
   return ::fstat(fd_, &status) != 0 || status.st_nlink == 0;
 }
 

@@ -26,7 +26,8 @@ HostTier::HostTier(int folder, const std::string& index_name, const std::string&
       file_(open_or_throw(folder, pages_name, O_RDWR)),
       memory(file_.get(), pages_bytes(table.geometry())),
       hashers("ucm-hash", hashing_helpers()) {
-  if (file_size(file_.get()) != memory.size()) throw_errno(pages_name + " has the wrong size", EBADMSG);
+  if (file_size(file_.get()) != memory.size())
+    throw_errno(pages_name + " has the wrong size", EBADMSG);
   const Geometry& g = table.geometry();
   for (uint64_t slab = 0; slab < g.slabs; ++slab) {
     slab_offsets_.push_back((slab / g.slabs_per_chunk + 1) * kScratchBytes + slab * g.slab_bytes);
@@ -53,7 +54,8 @@ void HostTier::absorb(HostTier& old) {
     const Entry& from = old.table.entry(id);
     const Kind kind = old.table.kind_of(id);
     const uint32_t old_parent = old.table.policy().parent(id);
-    const uint32_t parent = old_parent == kNone ? kNone : table.find(kind, old.table.entry(old_parent).key);
+    const uint32_t parent =
+        old_parent == kNone ? kNone : table.find(kind, old.table.entry(old_parent).key);
     if (old_parent != kNone && parent == kNone) return;  // its head did not fit
     ++table.header().clock;
     table.pin({&parent, 1});
@@ -61,7 +63,8 @@ void HostTier::absorb(HostTier& old) {
     table.unpin({&parent, 1});
     if (to == kNone) return;
     // Through the file, not the mapping: a lack of memory is then an error and not a SIGBUS.
-    const bool copied = write_all(file_.get(), old.slot(id), kind.shape.slot_bytes(), offset(to)) == 0;
+    const bool copied =
+        write_all(file_.get(), old.slot(id), kind.shape.slot_bytes(), offset(to)) == 0;
     copied ? table.settle(to, 0, from.ready) : table.discard(to);
   };
   std::vector<bool> visited(old.table.geometry().entries);
@@ -135,7 +138,8 @@ void Lease::mark_used() {
 void Lease::keep(size_t begin, size_t end) {
   if (ids.empty()) return;
   end = std::min(end, ids.size());
-  for (const auto outside : {std::span(ids).first(std::min(begin, end)), std::span(ids).subspan(end)}) {
+  for (const auto outside :
+       {std::span(ids).first(std::min(begin, end)), std::span(ids).subspan(end)}) {
     host->table.unpin(outside);
     std::ranges::fill(outside, kNone);
   }
@@ -194,7 +198,8 @@ size_t Reservation::publish(bool verify) {
     std::byte* data = lease.host->slot(lease.ids[page]) + part * kind.shape.stride();
     const Key key = lease.pages.keys[page];
     if (!verify) seal_part(data, kind.shape.part_bytes, key, kind.first_part + part);
-    const bool sound = !verify || part_is_sound(data, kind.shape.part_bytes, key, kind.first_part + part);
+    const bool sound =
+        !verify || part_is_sound(data, kind.shape.part_bytes, key, kind.first_part + part);
     lease.host->table.settle(lease.ids[page], 1ull << part, uint64_t{sound} << part);
     unsound += !sound;
   };

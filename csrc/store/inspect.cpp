@@ -37,13 +37,15 @@ Usage usage(Table& table) {
   const Table::Lock lock(table, Table::kPatient);
   if (!lock) throw_errno("another process keeps the index locked", ETIMEDOUT);
   Usage found;
-  for (const uint32_t id : table.live_entries()) add(found, table.entry(id).space, table.kind_of(id).shape);
+  for (const uint32_t id : table.live_entries())
+    add(found, table.entry(id).space, table.kind_of(id).shape);
   return found;
 }
 
 Usage usage(const Survey& survey) {
   Usage found;
-  for (const auto& page : survey.pages) add(found, page.record.space, survey.files[page.file].layout.shape);
+  for (const auto& page : survey.pages)
+    add(found, page.record.space, survey.files[page.file].layout.shape);
   return found;
 }
 
@@ -75,12 +77,14 @@ Checked check_host(HostTier& host, uint32_t begin, uint32_t end, bool repair) {
   return checked;
 }
 
-Checked check_disk(const Survey& survey, const std::vector<int>& folders, size_t begin, size_t end) {
+Checked check_disk(const Survey& survey, const std::vector<int>& folders, size_t begin,
+                   size_t end) {
   Checked checked;
   std::optional<Mapping> buffer;
   const size_t recorded = survey.pages.size();
   for (size_t index = begin; index < std::min(end, recorded + survey.damaged.size()); ++index) {
-    const Survey::Page& page = index < recorded ? survey.pages[index] : survey.damaged[index - recorded];
+    const Survey::Page& page =
+        index < recorded ? survey.pages[index] : survey.damaged[index - recorded];
     const Survey::File& file = survey.files[page.file];
     const int folder = folders.at(file.lane);
     const Kind kind = survey.kind_of(page);
@@ -88,9 +92,11 @@ Checked check_disk(const Survey& survey, const std::vector<int>& folders, size_t
     const auto read_with = [&](int flags) {
       if (!buffer || buffer->size() < bytes) buffer.emplace(-1, bytes);
       const Fd fd = open_in(folder, file.layout.name(), flags);
-      return fd && read_all(fd.get(), buffer->data(), bytes, file.layout.slot_offset(page.slot)) == 0;
+      return fd &&
+             read_all(fd.get(), buffer->data(), bytes, file.layout.slot_offset(page.slot)) == 0;
     };
-    const bool sound = index < recorded && (read_with(O_RDONLY | O_DIRECT) || read_with(O_RDONLY)) &&
+    const bool sound = index < recorded &&
+                       (read_with(O_RDONLY | O_DIRECT) || read_with(O_RDONLY)) &&
                        slot_is_sound(buffer->data(), kind, page.record.key, ~0ull);
     ++checked.pages;
     checked.bytes += index < recorded ? bytes : 0;
@@ -101,7 +107,8 @@ Checked check_disk(const Survey& survey, const std::vector<int>& folders, size_t
   return checked;
 }
 
-void repair_disk(const Survey& survey, const std::vector<int>& folders, const Checked& checked, DiskTier& disk) {
+void repair_disk(const Survey& survey, const std::vector<int>& folders, const Checked& checked,
+                 DiskTier& disk) {
   for (const Survey::Page& page : checked.bad_on_disk) {
     const Survey::File& file = survey.files[page.file];
     const int folder = folders.at(file.lane);

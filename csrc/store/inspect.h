@@ -23,6 +23,7 @@ Checked check_host(HostTier& host, uint32_t begin, uint32_t end, bool repair);
 // Checks [begin, end) of the survey's pages followed by its damaged records.
 Checked check_disk(const Survey& survey, const std::vector<int>& folders, size_t begin, size_t end);
 // Drops what a check found bad.
-void repair_disk(const Survey& survey, const std::vector<int>& folders, const Checked& checked, DiskTier& disk);
+void repair_disk(const Survey& survey, const std::vector<int>& folders, const Checked& checked,
+                 DiskTier& disk);
 
 }  // namespace ucm

@@ -35,7 +35,8 @@ struct Staging::Reads {
   void run() {
     for (size_t index; (index = next++) < list.size(); --outstanding) {
       const Read& read = list[index];
-      const ReadResult result = disk->read(kind, read.key, read.first, read.count, host->slot(read.id));
+      const ReadResult result =
+          disk->read(kind, read.key, read.first, read.count, host->slot(read.id));
       if (result == ReadResult::kGone) note(Shortfall::kGone);
       if (result == ReadResult::kCorrupt) note(Shortfall::kCorrupt);
       if (result == ReadResult::kIoError) note(Shortfall::kIoError);
@@ -46,7 +47,8 @@ struct Staging::Reads {
   }
 };
 
-Staging::Staging(std::shared_ptr<HostTier> host, std::shared_ptr<DiskTier> disk, std::shared_ptr<Workers> readers, Pages pages)
+Staging::Staging(std::shared_ptr<HostTier> host, std::shared_ptr<DiskTier> disk,
+                 std::shared_ptr<Workers> readers, Pages pages)
     : reservation_(host, std::move(pages), Tier::kDisk), reads_(std::make_shared<Reads>()) {
   const Lease& lease = reservation_.lease;
   reads_->host = host;
@@ -56,7 +58,8 @@ Staging::Staging(std::shared_ptr<HostTier> host, std::shared_ptr<DiskTier> disk,
 
   // Large enough to be efficient, small enough to be checksummed while the next is on its way.
   constexpr uint64_t kReadBytes = 4 << 20;
-  const uint32_t most = std::clamp<uint64_t>(kReadBytes / reads_->kind.shape.stride(), 1, kMaxParts);
+  const uint32_t most =
+      std::clamp<uint64_t>(kReadBytes / reads_->kind.shape.stride(), 1, kMaxParts);
   for (size_t page = 0; page < reservation_.held; ++page) {
     for (uint64_t parts = std::exchange(reservation_.claims[page], 0); parts != 0;) {
       const uint32_t first = std::countr_zero(parts);
@@ -71,7 +74,8 @@ Staging::Staging(std::shared_ptr<HostTier> host, std::shared_ptr<DiskTier> disk,
   if (count == 0) return;
   // Waking a thread costs microseconds, so the first reader wakes the rest.
   const auto spread = [reads = reads_, readers, count] {
-    for (size_t i = 1; i < std::min(count, readers->threads()); ++i) readers->submit([reads] { reads->run(); });
+    for (size_t i = 1; i < std::min(count, readers->threads()); ++i)
+      readers->submit([reads] { reads->run(); });
     reads->run();
   };
   if (!disk || !readers->submit(spread)) {

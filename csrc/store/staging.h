@@ -12,7 +12,8 @@ enum class Shortfall : uint8_t { kNothing, kNoRoom, kGone, kCorrupt, kIoError, k
 class Staging {
  public:
   // Claims slots for what RAM lacks and starts the reads. Waits for no I/O.
-  Staging(std::shared_ptr<HostTier> host, std::shared_ptr<DiskTier> disk, std::shared_ptr<Workers> readers, Pages pages);
+  Staging(std::shared_ptr<HostTier> host, std::shared_ptr<DiskTier> disk,
+          std::shared_ptr<Workers> readers, Pages pages);
   Staging(const Staging&) = delete;
   ~Staging() { release(); }
 

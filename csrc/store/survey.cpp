@@ -28,10 +28,12 @@ std::vector<SlabFile> list_slabs(int folder) {
 Survey::Survey(const std::vector<int>& folders) {
   for (uint32_t lane = 0; lane < folders.size(); ++lane) {
     for (const SlabFile& layout : list_slabs(folders[lane])) {
-      struct stat status {};
-      if (::fstatat(folders[lane], layout.name().c_str(), &status, AT_SYMLINK_NOFOLLOW) != 0) continue;
+      struct stat status{};
+      if (::fstatat(folders[lane], layout.name().c_str(), &status, AT_SYMLINK_NOFOLLOW) != 0)
+        continue;
       const uint64_t bytes = status.st_size;
-      if (S_ISREG(status.st_mode)) files.push_back({layout, lane, layout.slots_within(bytes), bytes, 0});
+      if (S_ISREG(status.st_mode))
+        files.push_back({layout, lane, layout.slots_within(bytes), bytes, 0});
     }
   }
   uint64_t slots = 0;
@@ -44,12 +46,14 @@ Survey::Survey(const std::vector<int>& folders) {
     const Fd fd = open_in(folders[file.lane], file.layout.name(), O_RDONLY);
     if (!fd && errno != ENOENT) throw_errno("cannot open " + file.layout.name());
     ::posix_fadvise(fd.get(), 0, 0, POSIX_FADV_RANDOM);  // no read-ahead into the slots
-    if (file.bytes > 0 && file.bytes < file.layout.slot_offset(0)) damaged.push_back({{}, index, kNone});
+    if (file.bytes > 0 && file.bytes < file.layout.slot_offset(0))
+      damaged.push_back({{}, index, kNone});
     records.resize(std::min<uint64_t>(file.layout.records, file.bytes / sizeof(Record)));
     if (read_all(fd.get(), records.data(), records.size() * sizeof(Record), 0) != 0) continue;
     for (uint32_t slot = 0; slot < records.size(); ++slot) {
       if (slot >= file.slots || !records[slot].is_sound(file.layout.generation, slot)) {
-        if (records[slot].key || records[slot].checksum != 0) damaged.push_back({records[slot], index, slot});
+        if (records[slot].key || records[slot].checksum != 0)
+          damaged.push_back({records[slot], index, slot});
         continue;
       }
       pages.push_back({records[slot], index, slot});

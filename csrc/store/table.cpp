@@ -49,7 +49,8 @@ void Table::create(int folder, const std::string& name, const Geometry& geometry
   header->version = kFormatVersion;
   header->geometry = geometry;
   header->checksum = header_checksum(*header);
-  if (::ftruncate(fd.get(), file_bytes(geometry)) == 0) Mapping(fd.get(), file_bytes(geometry)).prefer_huge_pages();
+  if (::ftruncate(fd.get(), file_bytes(geometry)) == 0)
+    Mapping(fd.get(), file_bytes(geometry)).prefer_huge_pages();
   int error = reserve_space(fd.get(), file_bytes(geometry));
   if (error == 0) error = write_all(fd.get(), header.get(), sizeof(Header), 0);
   if (error != 0) throw_errno("cannot make " + name, error);
@@ -100,7 +101,6 @@ Table::Table(int folder, const std::string& name)
 Table::~Table() {
   // Every pin holds the table, so none is left, and nobody needs to sweep after this owner.
   if (!locks_.is_open()) return;
-  header_->sick_owners &= ~(1ull << owner_);
   header_->owners &= ~(1ull << owner_);
 }
 
@@ -124,7 +124,8 @@ Table::Lock::Lock(Table& table, int64_t timeout_ns) : table_(table) {
   }
   held_ = true;
   table.timed_out_.store(false, kRelaxed);
-  const bool first = table.owner_ == kNone && !table.locks_.held_by_others(kFirstOwnerByte, kMaxOwners);
+  const bool first =
+      table.owner_ == kNone && !table.locks_.held_by_others(kFirstOwnerByte, kMaxOwners);
   if (table.header_->dirty.exchange(1) != 0 || first) table.rebuild();
   ++table.header_->clock;
 }
@@ -161,7 +162,8 @@ void Table::find_all(const Kind& kind, std::span<const Key> keys, uint32_t* ids)
   for (size_t i = 0; i < keys.size(); ++i) {
     if (ids[i] != kNone && entries_[ids[i]].key != keys[i]) fetch(ids[i] = entries_[ids[i]].next);
   }
-  for (size_t i = 0; i < keys.size(); ++i) ids[i] = walk(ids[i], keys[i], size_class, kind.first_part);
+  for (size_t i = 0; i < keys.size(); ++i)
+    ids[i] = walk(ids[i], keys[i], size_class, kind.first_part);
 }
 
 void Table::pin(std::span<const uint32_t> ids) {

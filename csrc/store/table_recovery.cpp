@@ -101,9 +101,10 @@ void Table::rebuild_slabs() {
   for (Slab& slab : std::span(slabs_, geometry_.slabs)) {
     const Shape shape = slab.file.shape;
     const bool placed = shape.valid() && slab.lane < std::max(geometry_.lanes, 1u);
-    const bool sized = placed && (geometry_.lanes > 0
-                                      ? slab.slots <= std::min(slab.file.records, SlabFile::kMaxRecords)
-                                      : slab.slots == geometry_.slab_bytes / shape.slot_bytes());
+    const bool sized =
+        placed &&
+        (geometry_.lanes > 0 ? slab.slots <= std::min(slab.file.records, SlabFile::kMaxRecords)
+                             : slab.slots == geometry_.slab_bytes / shape.slot_bytes());
     const bool active = slab.state == SlabState::kActive && sized &&
                         slab.size_class < Policy::kClasses &&
                         header_->classes[slab.size_class].shape == shape;
@@ -155,7 +156,8 @@ std::string Table::check_integrity() {
   };
   bool sound = list_holds(header_->unused_head, EntryState::kUnused) &&
                list_holds(header_->doomed_head, EntryState::kDoomed);
-  for (const SizeClass& own : header_->classes) sound &= list_holds(own.free_head, EntryState::kFree);
+  for (const SizeClass& own : header_->classes)
+    sound &= list_holds(own.free_head, EntryState::kFree);
   for (const uint32_t head : std::span(buckets_, bucket_count_)) {
     sound &= list_holds(head, EntryState::kLive);
   }
@@ -178,7 +180,8 @@ std::string Table::check_integrity() {
     const Slab& slab = slabs_[index];
     if (slab.state != SlabState::kActive) continue;
     if (slab.taken != taken[index]) return "a slab miscounts its entries";
-    if (entries_left && std::ranges::count(seen[index], true) != slab.carved) return "a slot is lost";
+    if (entries_left && std::ranges::count(seen[index], true) != slab.carved)
+      return "a slot is lost";
   }
   return live_entries().size() == header_->pages ? "" : "the page count is off";
 }

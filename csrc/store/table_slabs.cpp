@@ -40,8 +40,8 @@ uint32_t Table::make_class(Shape shape) {
 
 uint32_t Table::allocate(uint32_t size_class) {
   SizeClass& own = header_->classes[size_class];
-  const bool can_ever_fit = own.shape.slot_bytes() <=
-                            (geometry_.lanes > 0 ? geometry_.data_bytes : geometry_.slab_bytes);
+  const bool can_ever_fit =
+      own.shape.slot_bytes() <= (geometry_.lanes > 0 ? geometry_.data_bytes : geometry_.slab_bytes);
   if (!can_ever_fit) return kNone;
   if (own.free_head == kNone && header_->doomed_head != kNone) sweep_doomed();
   for (;;) {
@@ -74,7 +74,8 @@ uint32_t Table::allocate(uint32_t size_class) {
 
 uint32_t Table::grow(uint32_t size_class) {
   SizeClass& own = header_->classes[size_class];
-  const bool has_entry = header_->unused_head != kNone || header_->entries_touched < geometry_.entries;
+  const bool has_entry =
+      header_->unused_head != kNone || header_->entries_touched < geometry_.entries;
   if (own.cannot_grow || !has_entry) return kNone;
   const uint32_t lanes = std::max(geometry_.lanes, 1u);
   for (uint32_t attempt = 0; attempt < lanes; ++attempt) {
@@ -89,8 +90,8 @@ uint32_t Table::grow(uint32_t size_class) {
 uint32_t Table::open_slab(uint32_t size_class, uint32_t lane) {
   SizeClass& own = header_->classes[size_class];
   const auto has_room = [&](const Slab& slab) {
-    return slab.state == SlabState::kActive && slab.size_class == size_class &&
-           slab.lane == lane && slab.carved < slab.slots;
+    return slab.state == SlabState::kActive && slab.size_class == size_class && slab.lane == lane &&
+           slab.carved < slab.slots;
   };
   if (has_room(slabs_[own.open[lane]])) return own.open[lane];
   uint64_t total_bytes = 0;
@@ -171,7 +172,8 @@ bool Table::release_coldest(const std::function<bool(const Slab&)>& eligible) {
   }
   if (std::ranges::find(candidate, true) == candidate.end()) return false;
   for (const Entry& e : std::span(entries_, header_->entries_touched)) {
-    const bool held = e.state == EntryState::kDoomed || (e.state == EntryState::kLive && e.pins != 0);
+    const bool held =
+        e.state == EntryState::kDoomed || (e.state == EntryState::kLive && e.pins != 0);
     if (held) candidate[e.slab] = false;
   }
   uint32_t coldest = kNone;
@@ -247,13 +249,15 @@ void Table::slabs_changed() {
 
 uint32_t Table::restore_slab(const SlabFile& file, uint32_t lane, uint32_t slots) {
   const auto spare = [](const SizeClass& size_class) { return size_class.slabs == 0; };
-  if (find_class(file.shape) == kNone && std::ranges::none_of(header_->classes, spare)) return kNone;
+  if (find_class(file.shape) == kNone && std::ranges::none_of(header_->classes, spare))
+    return kNone;
   return activate_slab(file, lane, slots, file.slot_offset(slots));
 }
 
 uint32_t Table::restore_entry(uint32_t slab, uint32_t slot, const Record& record) {
   const Kind kind{slabs_[slab].file.shape, record.first_part, record.space};
-  const uint32_t twin = walk(bucket(record.key), record.key, slabs_[slab].size_class, kind.first_part);
+  const uint32_t twin =
+      walk(bucket(record.key), record.key, slabs_[slab].size_class, kind.first_part);
   if (twin != kNone) discard(twin);
   const uint32_t id = new_entry(slab, slot);
   if (id == kNone) return kNone;

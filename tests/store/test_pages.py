@@ -1,5 +1,9 @@
 """Writing, finding, pinning and staging pages."""
 
+import sys
+import threading
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -215,3 +219,39 @@ def test_misuse_is_named(open_store, host):
     with pytest.raises(StoreError, match="closed"):
         shelf.reserve(["a"])
     assert admin.status(options(host)).host.processes == 0
+
+
+def test_a_lookup_never_waits_for_a_busy_python_thread(open_store):
+    """It keeps the GIL, which another thread would hold on to for a whole switch interval."""
+    shelf, keys = open_store().shelf("model", FORMAT), chain("a", 200)
+    put(shelf, keys)
+    go, ran = threading.Event(), []
+    thread = threading.Thread(target=lambda: ran.append(go.wait()))
+    interval_s = sys.getswitchinterval()
+    sys.setswitchinterval(60)
+    try:
+        thread.start()
+        go.set()
+        for _ in range(1000):
+            with shelf.store.lookup(keys, [Need(shelf)]) as hit:
+                assert hit.pages == 200
+        assert not ran
+    finally:
+        sys.setswitchinterval(interval_s)
+        thread.join()
+
+
+def test_the_host_tier_is_reserved_interleaved_and_in_chunks_that_no_slot_spans(open_store, mocker):
+    mocker.patch("ucm.store.geometry._CHUNK_BYTES", 2 * MIB)
+    store = open_store(disks=())
+    assert store.pages_path.stat().st_blocks * 512 >= store.size
+    assert len(store.chunks) > 2
+    with store.shelf("model", FORMAT).reserve(chain("a", store.capacity_pages([FORMAT]))) as all_:
+        assert all_.complete
+        for first in all_.offsets[:, 0]:
+            [(start, size)] = [(at, size) for at, size in store.chunks if at <= first < at + size]
+            assert first + FORMAT.slot_bytes <= start + size
+            assert not any(first <= at < first + FORMAT.slot_bytes for at in store.scratch_offsets)
+    if not Path("/proc/self/numa_maps").exists():
+        pytest.skip("the kernel has no NUMA support")
+    assert f"{store.address:x} interleave" in Path("/proc/self/numa_maps").read_text()

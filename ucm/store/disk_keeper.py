@@ -114,6 +114,8 @@ class DiskKeeper:
                 self._copy_notes() if stopping else self._tend()
             except (OSError, StoreError) as error:
                 logger.debug("The SSD tier's upkeep failed: %s", error)
+        if self._attachment:
+            self._attachment.tier.table.set_sick(False)
         self._detach()
 
     def _refusal(self, error: Exception) -> Exception:
@@ -157,6 +159,7 @@ class DiskKeeper:
 
     def _tend(self) -> None:
         if self._attachment and self._attachment.vanished():
+            # The mark stays in the old index, so that the other processes do not warn again.
             self._fall_sick("its folder was deleted")
             self._detach()
         if self._sick and time.monotonic() >= self._probe_at:

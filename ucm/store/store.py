@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import threading
 import time
@@ -55,6 +56,7 @@ class Store:
         self._engine: _core.Engine | None = _core.Engine(self._host, options.io_threads)
         self._map_memory()
         self._watcher.start()
+        atexit.register(self.close)
         try:
             for fmt in formats:
                 self._require_room(fmt)
@@ -168,6 +170,7 @@ class Store:
         """Drains write-behind for up to `drain_timeout_s` and detaches. The pages stay."""
         if self._engine is None or os.getpid() != self._pid:
             return
+        atexit.unregister(self.close)
         deadline = time.monotonic() + self.options.drain_timeout_s
         if self.remote is not None:
             self.remote.close(self.options.drain_timeout_s)

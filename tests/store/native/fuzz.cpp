@@ -58,13 +58,15 @@ void scribble(FuzzedDataProvider& input, std::string& bytes, size_t within) {
 
 void damage_index(FuzzedDataProvider& input, std::string& index) {
   const size_t size = index.size();
-  while (input.remaining_bytes() > 0) scribble(input, index, input.ConsumeBool() ? size : sizeof(Header) + 2400);
+  while (input.remaining_bytes() > 0)
+    scribble(input, index, input.ConsumeBool() ? size : sizeof(Header) + 2400);
   index.resize(size);
 }
 
 void damage_slabs(FuzzedDataProvider& input, Files& files) {
   for (int edits = 0; edits < 16 && input.remaining_bytes() > 0; ++edits) {
-    const auto item = std::next(files.begin(), input.ConsumeIntegralInRange<size_t>(0, files.size() - 1));
+    const auto item =
+        std::next(files.begin(), input.ConsumeIntegralInRange<size_t>(0, files.size() - 1));
     std::string name = item->first, &bytes = item->second;
     const int kind = input.ConsumeIntegralInRange(0, 3);
     if (kind == 0) scribble(input, bytes, bytes.size());
@@ -73,7 +75,8 @@ void damage_slabs(FuzzedDataProvider& input, Files& files) {
       scribble(input, name, name.size());
       if (SlabFile::parse(name)) files.emplace(name, bytes);
     }
-    if (kind == 3 && bytes.size() >= 4 * sizeof(Record)) {  // records that lie under a sound checksum
+    if (kind == 3 &&
+        bytes.size() >= 4 * sizeof(Record)) {  // records that lie under a sound checksum
       scribble(input, bytes, 4 * sizeof(Record) - 8);
       for (uint32_t slot = 0; slot < 4; ++slot) {
         Record record;

@@ -12,7 +12,8 @@
 #include "store/inspect.h"
 
 #define REQUIRE(condition) \
-  ((condition) ? void() : (std::fprintf(stderr, "line %d: %s\n", __LINE__, #condition), std::abort()))
+  ((condition) ? void()    \
+               : (std::fprintf(stderr, "line %d: %s\n", __LINE__, #condition), std::abort()))
 
 namespace rig {
 
@@ -34,10 +35,12 @@ inline void make_host(int folder, uint64_t slab_bytes, uint32_t entries) {
   g.data_bytes = g.capacity_bytes = g.slabs * slab_bytes;
   g.entries = entries;
   Table::create(folder, "index", g);
-  REQUIRE(reserve_space(open_or_throw(folder, "pages", O_RDWR | O_CREAT).get(), HostTier::pages_bytes(g)) == 0);
+  REQUIRE(reserve_space(open_or_throw(folder, "pages", O_RDWR | O_CREAT).get(),
+                        HostTier::pages_bytes(g)) == 0);
 }
 
-inline std::shared_ptr<DiskTier> open_disk(int index_folder, int folder, uint64_t bytes, uint32_t entries) {
+inline std::shared_ptr<DiskTier> open_disk(int index_folder, int folder, uint64_t bytes,
+                                           uint32_t entries) {
   Geometry g;
   g.slabs = 32;
   g.lanes = 1;
@@ -51,8 +54,10 @@ inline std::shared_ptr<DiskTier> open_disk(int index_folder, int folder, uint64_
   return disk;
 }
 
-inline Pages chain(Shape shape, uint64_t name, size_t count, uint32_t begin = 0, uint32_t parts = 0) {
-  Pages pages{{{shape, 0, shape.parts}, {}, begin, parts ? parts : shape.parts - begin, true}, {}, {}};
+inline Pages chain(Shape shape, uint64_t name, size_t count, uint32_t begin = 0,
+                   uint32_t parts = 0) {
+  Pages pages{
+      {{shape, 0, shape.parts}, {}, begin, parts ? parts : shape.parts - begin, true}, {}, {}};
   for (uint64_t page = 0; page < count; ++page) {
     const uint64_t seed[] = {name, page, shape.part_bytes};
     pages.keys.push_back(hash128(seed, sizeof seed));
@@ -67,7 +72,8 @@ inline void put(Engine& engine, const Pages& pages, bool commit = true) {
     for (uint32_t part = 0; part < shape.parts; ++part) {
       if (!(reservation.claims[page] >> part & 1)) continue;
       std::byte* slot = engine.host->slot(reservation.lease.ids[page]);
-      std::memset(slot + part * shape.stride(), (pages.keys[page].low + part) & 0xFF, shape.part_bytes);
+      std::memset(slot + part * shape.stride(), (pages.keys[page].low + part) & 0xFF,
+                  shape.part_bytes);
     }
   }
   if (!commit) return;

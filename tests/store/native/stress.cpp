@@ -42,10 +42,12 @@ int main(int, char** argv) {
     {
       std::vector<std::jthread> threads;
       for (int seed = 0; seed < 4; ++seed) {
-        threads.emplace_back([&, seed] { found += work(engine, *disk, round * 4 + seed, std::atoi(argv[2])); });
+        threads.emplace_back(
+            [&, seed] { found += work(engine, *disk, round * 4 + seed, std::atoi(argv[2])); });
       }
     }
-    while (!engine.flush(0) || engine.host->table.pinned_pages() + disk->table.pinned_pages() > 0) ::usleep(1000);
+    while (!engine.flush(0) || engine.host->table.pinned_pages() + disk->table.pinned_pages() > 0)
+      ::usleep(1000);
     require_sound(engine.host->table);
     require_sound(disk->table);
     const Survey survey({ssd.get()});

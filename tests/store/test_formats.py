@@ -1,0 +1,93 @@
+"""What a release stored opens in every later one, and the documented layout is the real one.
+
+`python -m tests.store.test_formats` writes the sample of a new format. Never rewrite a released one.
+"""
+
+import json
+import struct
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import xxhash
+
+from tests.support import faults
+from tests.support.stores import MIB, chain, content, options, put, restore
+from ucm.store import PageFormat, Store, admin, folders
+
+SAMPLES = Path(__file__).with_name("released")
+FORMAT = PageFormat("kv", 300, parts=2, first_part=4)
+KEYS = chain("released", 3)
+SIZES = {"host_size": MIB, "disk_size": MIB}
+
+
+def same_boot():
+    return mock.patch("pathlib.Path.read_bytes", return_value=b"one boot")
+
+
+def write_sample():
+    with tempfile.TemporaryDirectory() as folder:
+        tiers = [Path(folder, "host"), Path(folder, "disk")]
+        with same_boot(), Store(options(*tiers, **SIZES), [FORMAT]) as store:
+            store.describe("model", "llama", {"dtype": "float16"})
+            put(store.shelf("model", FORMAT), KEYS)
+        with tarfile.open(SAMPLES / f"v{folders.FORMAT_VERSION}.tar.gz", "x:gz") as archive:
+            for tier in tiers:
+                archive.add(folders.private_root(tier), tier.name)
+
+
+@pytest.mark.parametrize("version", range(1, folders.FORMAT_VERSION + 1))
+@pytest.mark.parametrize("rebooted", [False, True])
+def test_a_released_store_opens_whole(open_store, host, disk, version, rebooted):
+    with tarfile.open(SAMPLES / f"v{version}.tar.gz") as archive:
+        for member in filter(tarfile.TarInfo.isfile, archive):
+            tier, _, name = member.name.partition("/")
+            path = folders.private_root(host if tier == "host" else disk) / name
+            if tier == "disk" or not rebooted:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(archive.extractfile(member).read())
+    with same_boot():
+        store = open_store([FORMAT], **SIZES)
+        [namespace] = admin.status(store.options).namespaces
+    assert (namespace.id, namespace.ingredients) == ("model", {"dtype": "float16"})
+    assert restore(store.shelf("model", FORMAT), KEYS)[0] == ((0, 3, 0) if rebooted else (3, 0, 0))
+
+
+def test_the_documented_layout_reads_a_slab(open_store, disk):
+    with open_store([FORMAT]) as store:
+        shelf = store.shelf("model", FORMAT)
+        put(shelf, KEYS)
+    salt = xxhash.xxh3_128_intdigest(json.dumps([1, "model", "kv", 300]).encode())
+    keys = [(xxhash.xxh3_128_intdigest(key.encode()) ^ salt).to_bytes(16, "little") for key in KEYS]
+    for slot, (path, offset, _) in enumerate(list(faults.slots(disk))[:3]):
+        record = faults.read(path, 64 * slot, 64)
+        key, parent, _, tag, first, uses, version, _, check = struct.unpack(
+            "<16s16sQIHBBQQ", record
+        )
+        assert (key, parent) == (keys[slot], keys[slot - 1] if slot else bytes(16))
+        assert (tag, first, uses, version) == (xxhash.xxh32_intdigest(b"model"), 4, 0, 1)
+        assert check == xxhash.xxh3_64_intdigest(record[:56], int(path.name[:16], 16) + slot)
+        for part in (4, 5):
+            payload = content(shelf, KEYS[slot], part)
+            trailer = key + struct.pack("<I", part) + b"UCM\x01"
+            check = xxhash.xxh3_64_intdigest(trailer, xxhash.xxh3_64_intdigest(payload))
+            expected = (payload + trailer + struct.pack("<Q", check)).ljust(4096, b"\0")
+            assert faults.read(path, offset + (part - 4) * 4096, 4096) == expected
+
+
+def test_the_example_runs_without_torch_or_sglang():
+    example = Path(__file__).parents[2] / "examples" / "store_api.py"
+    program = (
+        f"import runpy, sys; runpy.run_path({str(example)!r}); "
+        "assert not {'torch', 'sglang'} & set(sys.modules)"
+    )
+    output = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert output == "TierCounts(host=0, disk=3, remote=0) equal: True\n"
+
+
+if __name__ == "__main__":
+    write_sample()
