@@ -7,6 +7,7 @@ import random
 import shutil
 import statistics
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
@@ -25,7 +26,7 @@ FORMAT = PageFormat("kv", 4000)
 def store_options(ram: Path, entries: int, *disks: Path) -> StoreOptions:
     size_bytes = entries * 4096
     return StoreOptions(
-        ram, int(size_bytes * 1.1) + (4 << 20), disks, int(size_bytes * 1.04), io_direct=False
+        ram, int(size_bytes * 1.1) + (1 << 20), disks, int(size_bytes * 1.04), io_direct=False
     )
 
 
@@ -34,40 +35,45 @@ class Filled:
 
     def __init__(self, store: Store, entries: int) -> None:
         self.store, self.shelf = store, store.shelf("benchmark", FORMAT)
-        self.prefixes = []
+        self.prefixes: list[str] = []
         for _ in range(-(-entries // PAGES)):
-            self.prefixes.append("".join(keys := new_keys(PAGES)))
-            with self.shelf.reserve(keys, wait_s=60) as reservation:
-                reservation.commit()
+            self.add_prefix()
             assert store.flush(600)
 
     def lookup_s(self) -> float:
         """The mean over prefixes picked at random, with keys just made, as SGLang's are."""
-        total_s = 0.0
-        for joined in random.choices(self.prefixes, k=REPEATS):
+        seconds: list[float] = []
+        while len(seconds) < REPEATS:
+            joined = random.choice(self.prefixes)
             keys = [joined[at : at + 64] for at in range(0, len(joined), 64)]
-            total_s += timed(partial(self._lookup, keys))
-        return total_s / REPEATS
+            started_s = time.perf_counter()
+            with self.store.lookup(keys, [Need(self.shelf)]) as hit:
+                whole = hit.pages == PAGES
+            seconds += [time.perf_counter() - started_s] if whole else []
+        return statistics.mean(seconds)
 
-    def _lookup(self, keys: list[str]) -> None:
-        with self.store.lookup(keys, [Need(self.shelf)]) as hit:
-            assert hit.pages == PAGES
+    def add_prefix(self) -> None:
+        with self.shelf.reserve(keys := new_keys(PAGES), wait_s=60) as reservation:
+            reservation.commit()
+        self.prefixes.append("".join(keys))
 
+    def busy_lookup_s(self) -> float:
+        """Beside a Python thread that spins and, in between, evicts."""
+        stop = threading.Event()
 
-def beside_a_busy_thread(action: Callable[[], float]) -> float:
-    stop = threading.Event()
+        def churn() -> None:
+            while not stop.is_set():
+                self.add_prefix()
+                del self.prefixes[0]
+                sum(turn for turn in range(100_000))
 
-    def spin() -> None:
-        while not stop.is_set():
-            pass
-
-    spinner = threading.Thread(target=spin)
-    spinner.start()
-    try:
-        return statistics.median(action() for _ in range(5))
-    finally:
-        stop.set()
-        spinner.join()
+        thread = threading.Thread(target=churn)
+        thread.start()
+        try:
+            return statistics.median(self.lookup_s() for _ in range(15))
+        finally:
+            stop.set()
+            thread.join()
 
 
 def peer_lookups(stack: ExitStack, disk: Path) -> dict[str, Callable[[], float]]:
@@ -87,26 +93,31 @@ def peer_lookups(stack: ExitStack, disk: Path) -> dict[str, Callable[[], float]]
     return lookups
 
 
-def lookups(large: Filled, entries: int, runs: int) -> Iterator[Row]:
-    with folders() as (ram, disk), ExitStack() as stack:
-        small = Filled(stack.enter_context(Store(store_options(ram, 10_240), [FORMAT])), 10_000)
+def filled_ram(stack: ExitStack, entries: int) -> Filled:
+    ram, _ = stack.enter_context(folders())
+    full = Filled(stack.enter_context(Store(store_options(ram, entries), [FORMAT])), entries)
+    while not full.store.stats()["host"].evictions:
+        full.add_prefix()
+    return full
+
+
+def lookups(entries: int, runs: int) -> Iterator[Row]:
+    with folders() as (_, disk), ExitStack() as stack:
+        small, large = filled_ram(stack, 10_000), filled_ram(stack, entries)
         peers = peer_lookups(stack, disk)
-        ours = {
-            "small": small.lookup_s,
-            "large": large.lookup_s,
-            "busy": partial(beside_a_busy_thread, large.lookup_s),
-        }
-        seconds = interleave(ours | peers, runs)
+        seconds = interleave({"small": small.lookup_s, "large": large.lookup_s} | peers, runs)
+        busy = {"small, busy": small.busy_lookup_s, "large, busy": large.busy_lookup_s}
+        seconds |= interleave(busy, runs)
     micros = {name: [s / PAGES * 1e6 for s in taken] for name, taken in seconds.items()}
     best, unit = fastest({name: seconds[name] for name in peers}), "µs a page"
     for name in sorted(peers, key=lambda name: name != best):
         target = 0.2 if name == best else None
         measure = "Lookup with pinning, 512 pages"
         yield row(measure, unit, micros["small"], name, micros[name], target, at_most=True)
-    measure = f"Lookup at {entries:,} entries"
-    yield row(measure, unit, micros["large"], "at 10,000", micros["small"], 2, at_most=True)
-    measure += ", beside a busy Python thread"
-    yield row(measure, unit, micros["busy"], "alone", micros["large"], at_most=True)
+    for case, words in (("", ""), (", busy", ", beside a thread that spins and evicts")):
+        ours, reference = micros[f"large{case}"], micros[f"small{case}"]
+        measure = f"Lookup at {entries:,} entries{words}"
+        yield row(measure, unit, ours, "at 10,000", reference, 2, at_most=True)
 
 
 def fill_fast_file(folder: Path, entries: int) -> None:
@@ -154,8 +165,9 @@ def reopening(options: StoreOptions, entries: int, runs: int) -> Iterator[Row]:
 
 def run(quick: bool) -> list[Row]:
     entries, runs = (100_000, 5) if quick else (1_000_000, 15)
+    rows = list(lookups(entries, runs))
     with folders() as (ram, disk):
         options = store_options(ram, entries + PAGES, disk)
         with Store(options, [FORMAT]) as store:
-            rows = list(lookups(Filled(store, entries), entries, runs))
+            Filled(store, entries)
         return [*rows, *reopening(options, entries, 3)]

@@ -48,7 +48,7 @@ def timed(action: Callable[[], object]) -> float:
 
 
 def interleave(actions: Mapping[str, Callable[[], float]], runs: int) -> dict[str, list[float]]:
-    """What each action returns in each run, after one to warm up. They take turns at being first."""
+    """What each action returns in each run, after one to warm up. The first place rotates."""
     samples: dict[str, list[float]] = {name: [] for name in actions}
     names = list(actions)
     for run in range(runs + 1):
