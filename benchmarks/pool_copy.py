@@ -1,36 +1,38 @@
 """RAM to pool and pool to RAM on the native path, through the store with checksums on.
 
-    python -m benchmarks.pool_copy [--quick]
-
 The target is memcpy on one thread. ucm copies on several and checksums beside them, so rows without
 a target compare equal numbers of threads too.
 """
 
 from __future__ import annotations
 
-import argparse
 import ctypes
-import os
-import statistics
-import tempfile
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
+from benchmarks.measure import (
+    HEAD_DIM,
+    HEADS,
+    LAYERS,
+    PAGE_SIZE,
+    PART_BYTES,
+    Row,
+    folders,
+    interleave,
+    new_keys,
+    row,
+    timed,
+)
 from ucm.store import Need, PageFormat, Store, StoreOptions
 from ucm.transfer import Buffer, Copier, HostMemory, Move, PoolLayout, open_copier
 from ucm.transfer.device import Device
 from ucm.transfer.native import NativeCopier, default_workers
 from ucm.transfer.selfcheck import private_host
 
-LAYERS, HEADS, HEAD_DIM, PAGE_SIZE = 32, 8, 128, 64
-PART_BYTES = LAYERS * 2 * PAGE_SIZE * HEAD_DIM * 2
 OFFLOAD_BATCH_BYTES = 32 << 20  # as in ucm/integration/sglang/offloads.py
 TARGET = 0.9
 
@@ -51,7 +53,7 @@ class Rank:
         slots = rng.permutation(self.pages)[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE)
         self.indices = torch.from_numpy(slots.reshape(-1))
 
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
+        folder, _ = stack.enter_context(folders())
         fmt = PageFormat("kv", PART_BYTES, heads)
         store = stack.enter_context(closing(Store(StoreOptions(folder, size_bytes * 2), [fmt])))
         store.prefault()
@@ -65,7 +67,7 @@ class Rank:
 
     def offload(self) -> None:
         """As the linker does it: each batch is checksummed while the next is copied."""
-        self.keys = [os.urandom(32).hex() for _ in range(self.pages)]
+        self.keys = new_keys(self.pages)
         step = OFFLOAD_BATCH_BYTES // (self.layout.parts * PART_BYTES)
         commit = self.committer.submit(lambda: None)
         for first in range(0, self.pages, step):
@@ -79,7 +81,7 @@ class Rank:
         commit.result()
 
     def offload_uncommitted(self, copier: Copier) -> None:
-        with self.shelf.reserve([os.urandom(32).hex() for _ in range(self.pages)]) as write:
+        with self.shelf.reserve(new_keys(self.pages)) as write:
             assert (write.offsets >= 0).all()
             copier.offload([Move(self.layout, self.indices, write.offsets)], copier.fence())
 
@@ -103,32 +105,7 @@ def memcpy(threads: ThreadPoolExecutor, count: int, target: int, source: int, si
         other.result()
 
 
-def interleave(actions: list[Callable[[], None]], size_bytes: int, runs: int) -> list[list[float]]:
-    """GB/s of each action in each run, after one run to warm up."""
-    samples: list[list[float]] = [[] for _ in actions]
-    for _ in range(runs + 1):
-        for action, taken in zip(actions, samples, strict=True):
-            started_s = time.perf_counter()
-            action()
-            taken.append(size_bytes / (time.perf_counter() - started_s) / 1e9)
-    return [taken[1:] for taken in samples]
-
-
-def row(
-    measure: str, ours: list[float], reference: list[float], threads: int, target: float | None
-) -> dict[str, Any]:
-    return {
-        "measure": measure,
-        "unit": "GB/s",
-        "ours": ours,
-        "reference": reference,
-        "reference_name": "memcpy, 1 thread" if threads == 1 else f"memcpy, {threads} threads",
-        "ratio": statistics.median(ours) / statistics.median(reference),
-        "target": target,
-    }
-
-
-def measure(tp: int, size_bytes: int, runs: int) -> Iterator[dict[str, Any]]:
+def measure(tp: int, size_bytes: int, runs: int) -> Iterator[Row]:
     count = default_workers() + 1
     with ExitStack() as stack:
         rank = Rank(stack, tp, size_bytes)
@@ -136,36 +113,28 @@ def measure(tp: int, size_bytes: int, runs: int) -> Iterator[dict[str, Any]]:
         # Both ends aligned to pages: at some relative offsets memcpy is several times slower.
         source, target = (stack.enter_context(private_host(size_bytes)).address for _ in range(2))
         ctypes.memmove(source, rank.memory.data_ptr(), size_bytes)
+        one, many = "memcpy, 1 thread", f"memcpy, {count} threads"
 
-        def on(thread_count: int) -> Callable[[], None]:
-            return lambda: memcpy(threads, thread_count, target, source, size_bytes)
+        def speed(action: Callable[..., None], *arguments: object) -> Callable[[], float]:
+            return lambda: size_bytes / timed(lambda: action(*arguments)) / 1e9
 
-        def compare(
-            name: str, ours: Callable[[], None], alone: Callable[[], None]
-        ) -> Iterator[dict[str, Any]]:
-            taken = interleave([ours, on(1), alone, on(count)], size_bytes, runs)
-            yield row(f"{name}, TP {tp}", taken[0], taken[1], 1, TARGET)
-            yield row(f"{name}, TP {tp}, against as many threads", taken[0], taken[3], count, None)
-            yield row(f"{name}, TP {tp}, copy alone on 1 thread", taken[2], taken[1], 1, None)
-
+        limits = {
+            one: speed(memcpy, threads, 1, target, source, size_bytes),
+            many: speed(memcpy, threads, count, target, source, size_bytes),
+        }
+        directions = {
+            "RAM to pool": (speed(rank.load, rank.copier), speed(rank.load, rank.one_thread)),
+            "Pool to RAM": (speed(rank.offload), speed(rank.offload_uncommitted, rank.one_thread)),
+        }
         rank.offload()
-        loads = (lambda: rank.load(rank.copier), lambda: rank.load(rank.one_thread))
-        yield from compare("RAM to pool", *loads)
-        offloads = (rank.offload, lambda: rank.offload_uncommitted(rank.one_thread))
-        yield from compare("Pool to RAM", *offloads)
+        for direction, (ours, alone) in directions.items():
+            name = f"{direction}, TP {tp}"
+            taken = interleave({"ours": ours, "alone": alone, **limits}, runs)
+            yield row(name, "GB/s", taken["ours"], one, taken[one], TARGET)
+            yield row(f"{name}, equal threads", "GB/s", taken["ours"], many, taken[many])
+            yield row(f"{name}, copy alone on 1 thread", "GB/s", taken["alone"], one, taken[one])
 
 
-def run(quick: bool) -> list[dict[str, Any]]:
+def run(quick: bool) -> list[Row]:
     size_bytes, runs = (256 << 20, 3) if quick else (512 << 20, 11)
     return [result for tp in (1, 8) for result in measure(tp, size_bytes, runs)]
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true")
-    for result in run(parser.parse_args().quick):
-        ours, reference = (statistics.median(result[key]) for key in ("ours", "reference"))
-        print(
-            f"{result['measure']:<46}{ours:6.1f} GB/s {result['ratio']:5.2f} times "
-            f"{result['reference_name']} ({reference:.1f})"
-        )

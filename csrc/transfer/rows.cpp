@@ -25,7 +25,6 @@ struct Rows {
   i64 from_stride;
 };
 
-constexpr i64 kLineBytes = 64;
 constexpr size_t kMaxLanes = 16;
 
 void copy_cached(std::span<const Lane> lanes, Rows rows) {
@@ -38,22 +37,41 @@ void copy_cached(std::span<const Lane> lanes, Rows rows) {
 
 #if defined(__x86_64__)
 
-__attribute__((target("avx"))) inline void stream_line(char* to, const char* from) {
-  const __m256i low = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
-  const __m256i high = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from) + 1);
-  _mm256_stream_si256(reinterpret_cast<__m256i*>(to), low);
-  _mm256_stream_si256(reinterpret_cast<__m256i*>(to) + 1, high);
+constexpr i64 kLineBytes = 64;
+constexpr i64 kTurnBytes = 4 * kLineBytes;
+
+// A load stalls behind a recent store to the same address modulo 4096. So a turn loads everything
+// before it stores, and the lanes of long rows work this far apart.
+constexpr i64 kLaneGapBytes = 5 * kTurnBytes;
+
+template <i64 kBytes>
+__attribute__((target("avx"))) inline void stream(char* to, const char* from) {
+  constexpr i64 kVectors = kBytes / sizeof(__m256i);
+  __m256i vectors[kVectors];
+  for (i64 i = 0; i < kVectors; ++i) {
+    vectors[i] = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from) + i);
+  }
+  for (i64 i = 0; i < kVectors; ++i) {
+    _mm256_stream_si256(reinterpret_cast<__m256i*>(to) + i, vectors[i]);
+  }
 }
 
 __attribute__((target("avx"))) void stream_rows(std::span<const Lane> lanes, Rows rows) {
-  constexpr i64 kTurnBytes = 4 * kLineBytes;
+  const i64 turns_end = rows.bytes / kTurnBytes * kTurnBytes;
+  const i64 gap = turns_end > kLaneGapBytes ? kLaneGapBytes : 0;
   for (i64 row = 0; row < rows.count; ++row) {
-    for (i64 at = 0; at < rows.bytes; at += kTurnBytes) {
-      const i64 bytes = std::min(kTurnBytes, rows.bytes - at);
+    const i64 to = row * rows.to_stride, from = row * rows.from_stride;
+    for (i64 turn = 0; turn < turns_end; turn += kTurnBytes) {
+      i64 at = turn;
       for (const Lane& lane : lanes) {
-        char* to = lane.to + row * rows.to_stride + at;
-        const char* from = lane.from + row * rows.from_stride + at;
-        for (i64 i = 0; i < bytes; i += kLineBytes) stream_line(to + i, from + i);
+        stream<kTurnBytes>(lane.to + to + at, lane.from + from + at);
+        at += at + gap < turns_end ? gap : gap - turns_end;
+      }
+    }
+    if (turns_end == rows.bytes) continue;
+    for (const Lane& lane : lanes) {
+      for (i64 at = turns_end; at < rows.bytes; at += kLineBytes) {
+        stream<kLineBytes>(lane.to + to + at, lane.from + from + at);
       }
     }
   }

@@ -23,12 +23,19 @@ def test_random_layouts_match_the_reference(path, long_run):
 
 @pytest.mark.parametrize(
     ("heads", "dim", "alignment", "workers"),
-    [(1, 128, 4096, 0), (8, 128, 4096, 3), (20, 32, 4096, 1), (3, 160, 4096, 1), (8, 128, 8, 1)],
+    [
+        (1, 128, 4096, 0),
+        (8, 128, 4096, 3),
+        (20, 32, 4096, 1),
+        (3, 160, 4096, 1),
+        (3, 928, 4096, 1),
+        (8, 128, 8, 1),
+    ],
 )
 def test_copies_large_enough_for_streaming_stores(heads, dim, alignment, workers):
     pages = (5 << 20) // (4 * 64 * heads * dim * 2) + 1
     pool = cases.plain_pool(CPU, layers=2, pages=pages, page_size=64, heads=heads, dim=dim)
-    tier, rng = cases.Tier(4 << 20), random.Random(0)
+    tier, rng = cases.Tier(5 << 20), random.Random(0)
     offsets = tier.take(pool.layout, pages, alignment)
     offsets[1, 0] = -1
     with closing(NativeCopier([pool.layout], tier.host, 2, Device(CPU), workers)) as copier:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -60,6 +61,8 @@ class NativeCopier(DeviceCopier):
         self._tables = {layout: layout.table() for layout in layouts}
         self._host_address = host.address
         self._engine = extension.Engine(default_workers() if workers is None else workers)
+        # Also at exit or collection, so that no thread copies after the tensors are gone.
+        self._stop = weakref.finalize(self, self._engine.close)
 
     def load(self, moves: Sequence[Move], fence: Fence) -> Load:
         try:
@@ -85,4 +88,4 @@ class NativeCopier(DeviceCopier):
 
     def close(self) -> None:
         self._closed = True
-        self._engine.close()
+        self._stop()
