@@ -1,34 +1,26 @@
-"""Hit rates of the eviction policy beside LRU's, on the generated workloads. They are exact.
-
-python -m benchmarks.eviction [--seed N]
-"""
+"""The store's eviction policy on Mooncake's conversation trace, which BENCHMARK_TRACE names."""
 
 from __future__ import annotations
 
-import argparse
-from array import array
+import os
 
-from tests.analysis.workloads import WORKLOADS
-from ucm.analysis import _replay
-from ucm.analysis.sizing import simulate
+from benchmarks.measure import Row, row
+from ucm.analysis import sizing
+from ucm.analysis.trace import read_trace
 
-CAPACITIES_BLOCKS = (500, 2000, 6000, 20000)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=100)
-    seed = parser.parse_args().seed
-    print("| Workload |", *(f"{capacity:,} blocks |" for capacity in CAPACITIES_BLOCKS))
-    print("|---" * (1 + len(CAPACITIES_BLOCKS)) + "|")
-    for name, workload in WORKLOADS.items():
-        trace = _replay.Trace()
-        for request in workload(seed):
-            trace.add(array("Q", request))
-        points = [simulate(trace, capacity, None) for capacity in CAPACITIES_BLOCKS]
-        cells = (f"{100 * p.hit_rate:.1f} ({100 * p.lru_hit_rate:.1f}) |" for p in points)
-        print(f"| `{name}` |", *cells)
+GOAL_PERCENT_BY_BLOCKS = {2_000: 10.0, 6_000: 18.0, 20_000: 29.5}
 
 
-if __name__ == "__main__":
-    main()
+def run(quick: bool) -> list[Row]:
+    """A replay is deterministic and short, so there is one sample and `quick` changes nothing."""
+    path = os.environ.get("BENCHMARK_TRACE")
+    if not path:
+        return []
+    trace = read_trace(path).replay
+    rows = []
+    for blocks, goal_percent in GOAL_PERCENT_BY_BLOCKS.items():
+        point = sizing.simulate(trace, blocks, None)
+        measure, ours = f"Hit rate at {blocks:,} blocks", [100 * point.hit_rate]
+        rows.append(row(measure, "%", ours, "the goal", [goal_percent], 1))
+        rows.append(row(measure, "%", ours, "LRU", [100 * point.lru_hit_rate]))
+    return rows
