@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import itertools
 import json
 import os
 import random
@@ -15,6 +16,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import requests
 
 from tests.support import models, processes
 from tests.support.client import Client
@@ -96,6 +98,7 @@ class Server(Client):
         assert switch in ("variable", "flags", "off", "absent")
         assert start_by in ("fork", "python", "serve")
         self._sglang_path = sglang_path(version)
+        require_gpus(tp * dp)
         self.port = free_port()
         super().__init__(f"http://127.0.0.1:{self.port}")
         self.model = model or models.llama()
@@ -140,7 +143,18 @@ class Server(Client):
     def wait_ready(self):
         self._wait_for_start()
         assert self.running, f"start-up failed, status {self.process.poll()}:\n{self.log.tail()}"
+        wait_until(self._answers, lambda: f"the server to listen:\n{self.log.tail()}")
         return self
+
+    def _answers(self):
+        """SGLang may report ready before it listens, and handles SIGTERM only after a request."""
+        flags = dict(itertools.pairwise(self.flags))
+        client = Client(self.url)
+        client.headers["Authorization"] = f"Bearer {flags.get('--api-key')}"
+        try:
+            return client.get("/server_info") is not None
+        except requests.ConnectionError:
+            return False
 
     def start(self):
         """Start and wait until ready; again after `stop` or `kill`, on the same folders."""
@@ -307,6 +321,14 @@ def sglang_path(version):
     if not path.is_dir():
         pytest.skip(f"SGLang {version} is not installed in {path}")
     return str(path)
+
+
+def require_gpus(count):
+    if DEVICE != "cpu":
+        import torch
+
+        if torch.cuda.device_count() < count:
+            pytest.skip(f"needs {count} GPUs")
 
 
 def free_port():
