@@ -7,7 +7,6 @@ thread spends in ucm's identity code is measured directly, and set against the w
 import json
 import os
 import re
-import statistics
 import sys
 import tempfile
 import time
@@ -48,8 +47,8 @@ def run(quick: bool) -> list[dict]:
     return rows if quick else rows + _server()
 
 
-def _row(name: str, value: float, unit: str, **more: object) -> dict:
-    return {"name": name, "value": round(value, 3), "unit": unit, **more}
+def _row(measure: str, samples: list[float], unit: str, **more: object) -> dict:
+    return {"measure": measure, "unit": unit, "ours": [round(s, 3) for s in samples], **more}
 
 
 def _write(folder: Path, shards: int, shard_bytes: int) -> dict[str, Path]:
@@ -76,10 +75,8 @@ def _files(shards: int, shard_bytes: int) -> list[dict]:
     """From the page cache, where the model loader puts the bytes anyway."""
     with tempfile.TemporaryDirectory(prefix="ucm-bench-") as name:
         files = _write(Path(name), shards, shard_bytes)
-        first_s = statistics.median(_time_s(files, None) for _ in range(3))
-    return [
-        _row("fingerprint, first start, one thread", shards * shard_bytes / first_s / 1e9, "GB/s")
-    ]
+        rates = [shards * shard_bytes / _time_s(files, None) / 1e9 for _ in range(3)]
+    return [_row("fingerprint, first start, one thread", rates, "GB/s")]
 
 
 def _many_shards(shards: int = 200) -> list[dict]:
@@ -87,8 +84,8 @@ def _many_shards(shards: int = 200) -> list[dict]:
     with tempfile.TemporaryDirectory(prefix="ucm-bench-") as name, Folder.root(Path(name)) as memo:
         files = _write(Path(name), shards, 4096)
         _time_s(files, memo)
-        second_s = statistics.median(_time_s(files, memo) for _ in range(5))
-    return [_row(f"fingerprint, second start, {shards} shards", 1000 * second_s, "ms")]
+        times_ms = [1000 * _time_s(files, memo) for _ in range(5)]
+    return [_row(f"fingerprint, second start, {shards} shards", times_ms, "ms")]
 
 
 def _server() -> list[dict]:
@@ -110,9 +107,9 @@ def _server() -> list[dict]:
             more = {"startup_s": round(total_s, 1), "identity_ms": round(1000 * added_s, 1)}
             more["checkpoint_bytes"] = size_bytes
             if start == "second":
-                more["target"] = SECOND_START_TARGET_PERCENT
+                more["at_most"] = SECOND_START_TARGET_PERCENT
             share = 100 * added_s / (total_s - added_s)
-            rows.append(_row(f"server, {start} start, added by identity", share, "%", **more))
+            rows.append(_row(f"server, {start} start, added by identity", [share], "%", **more))
     finally:
         server.close()
     return rows
