@@ -9,6 +9,7 @@ from tests.support.server import OLD_SGLANG
 TOKENS = 200
 # Recurrent state is kept every 64 tokens, and the others in pages of 16.
 RESTORED = 192
+WINDOWS_ONLY = {"layer_types": ["sliding_attention"] * 4}
 
 
 @pytest.mark.parametrize(
@@ -35,6 +36,24 @@ def test_the_answer_is_the_same_from_ram_and_from_ssd(new_server, family, tp, ve
     assert_same_answer(server, server.generate(ids), on_device, host_tokens=RESTORED)
     reboot(server)
     assert_same_answer(server, server.generate(ids), on_device, disk_tokens=RESTORED)
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "flags"),
+    [
+        ("mamba", {"layer_types": ["mamba"] * 4}, []),
+        ("sliding_window", WINDOWS_ONLY, ["--disable-hybrid-swa-memory"]),
+        ("llama", {}, ["--kv-cache-dtype", "fp8_e4m3"]),
+    ],
+    ids=["no attention at all", "windows in a plain pool", "fp8"],
+)
+def test_variants_of_those_pools(new_server, family, config, flags):
+    server = new_server(getattr(models, family)(**config), flags)
+    ids = models.prompt(TOKENS, seed=1)
+    server.generate(ids)
+    on_device = server.generate(ids)
+    displace(server)
+    assert_same_answer(server, server.generate(ids), on_device, host_tokens=RESTORED)
 
 
 def test_a_conversation_resumes_from_a_convolution_s_state(new_server):
@@ -109,3 +128,8 @@ def register():
 def test_an_unknown_pool_stops_start_up_by_name(new_server):
     output = new_server(plugins=[UNKNOWN_POOL], start=False).start_fails()
     assert "ucm does not support SGLang's KV pool NextYearsPool" in output
+
+
+def test_a_pool_of_windows_only_stops_start_up_with_the_way_out(new_server):
+    server = new_server(models.sliding_window(**WINDOWS_ONLY), page_size=1, start=False)
+    assert "--disable-hybrid-swa-memory" in server.start_fails()

@@ -38,6 +38,13 @@ def test_a_hit_needs_as_few_verify_steps_as_a_cold_request(new_server, family, v
     assert restored == cold
 
 
+def test_a_draft_whose_heads_are_split_beside_a_target_whose_latent_is_not(new_server):
+    server = new_server(models.mla(), models.llama_drafting_for_itself().flags, tp=2)
+    assert server.log.wait("CacheConfig")[0]["pools"] == "kv,kv2"
+    cold, restored = cold_and_restored(server)
+    assert restored == cold
+
+
 def test_without_the_draft_s_kv_a_hit_needs_more_steps(new_server):
     """The answer stays right, so only the count of steps can show that the draft's KV is lost."""
     server = new_server(models.llama_drafting_for_itself(), plugins=[NO_DRAFT_KV])

@@ -16,6 +16,7 @@ from sglang.srt.mem_cache import memory_pool
 from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator
 from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
+from sglang.srt.mem_cache.minimax_m3_nvfp4_pool import MiniMaxM3Nvfp4KVPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
@@ -231,6 +232,18 @@ def deepseek_v4(ratios, **more):
     return Part(pool, [Piece(f"v4 {i}", *piece) for i, piece in enumerate(found)])
 
 
+def minimax_nvfp4(at):
+    pool = MiniMaxM3Nvfp4KVPool(
+        size=PAGES * 128, page_size=128, dtype=torch.bfloat16, head_dim=128, idx_head_dim=128,
+        head_num=len(heads_of(at, at.kv_heads)), dense_layer_ids=[], sparse_layer_ids=[0, 1],
+        disable_value_sparse_layer_ids=[0, 1], start_layer=0, end_layer=2, **CPU,
+    )  # fmt: skip
+    main, index = pool.main_pool, pool.index_k_pool
+    tensors = [*main.k_buffer, *main.v_buffer, *main.k_scale_buffer, *main.v_scale_buffer]
+    tensors += [*index.k_buffer, *index.k_scale_buffer]
+    return Part(pool, [Piece(f"{i} of rank {at.rank}", t, "kv", 1) for i, t in enumerate(tensors)])
+
+
 def following_window(part):
     part.pool.follows_target_swa_ids = True
     return part
@@ -275,6 +288,7 @@ FAMILIES = {
     "deepseek v4": lambda at: {"kv": deepseek_v4([0, 4, 128, 4])},
     "deepseek v4 low ratios": lambda at: {"kv": deepseek_v4([2, 2, 1], kv_source_layers=[0, 2])},
     "deepseek v4 mtp": lambda at: {"kv": deepseek_v4([4, 128]), "mtp": [deepseek_v4([0])]},
+    "minimax nvfp4": lambda at: {"kv": minimax_nvfp4(at)},
     "gqa eagle": lambda at: {"kv": mha(at), "sidecars": [mha(at, heads=8, layers=1)]},
     "mla mtp": lambda at: {"kv": mla(), "mtp": [mla(layers=1), mla(layers=1)]},
     "mla eagle": lambda at: {"kv": mla(), "sidecars": [mha(at, heads=8, layers=1)]},

@@ -62,8 +62,8 @@ def test_a_draft_s_shared_heads_are_not_taken_for_another_tp_size_s(host):
     assert [rank.boundaries(KEYS) for rank in start(2)] == [[], []]
 
 
-@pytest.mark.parametrize("family", ["mamba gqa", "mamba mla"])
-def test_recurrent_state_is_read_only_at_its_own_tp_size(host, family):
+@pytest.mark.parametrize("family", ["mamba gqa", "mamba mla", "minimax nvfp4"])
+def test_state_in_a_part_for_each_rank_is_read_only_at_its_own_tp_size(host, family):
     ranks = start_group(host, family, 4)
     for rank in ranks:
         rank.offload(KEYS)

@@ -9,6 +9,7 @@ from typing import Any
 from sglang.srt.layers.attention.dsa.utils import aiter_can_use_preshuffle_paged_mqa
 from sglang.srt.mem_cache import memory_pool
 from sglang.srt.mem_cache.index_key_cache import IndexKeyCache
+from sglang.srt.mem_cache.minimax_m3_nvfp4_pool import MiniMaxM3Nvfp4KVPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 
 from ucm.integration.sglang.pools.base import FIRST_LAYER, KV, WINDOW, UnsupportedPool
@@ -127,11 +128,22 @@ def _beside_recurrent_layers(pool: Any, place: Place) -> Iterator[Region]:
     yield from attention_regions(pool.full_kv_pool, replace(place, layers=layers))
 
 
+def _minimax_nvfp4(pool: Any, place: Place) -> Iterator[Region]:
+    """A row packs one page's values and scales, for all the heads of a rank."""
+    split = place.topology.by_rank()
+    for layer, row in enumerate(pool.main_pool.rows):
+        yield Region("KV nvfp4", row, layer, place.source, split, rows_are_pages=True)
+    for layer_id, index in pool.index_k_layer_id_mapping.items():
+        row, layer = pool.index_k_pool.rows[index], layer_id - pool.start_layer
+        yield Region("index keys nvfp4", row, layer, place.source, split, rows_are_pages=True)
+
+
 _READERS: dict[type, Callable[[Any, Place], Iterator[Region]]] = {
     memory_pool.MHATokenToKVPool: _mha,
     memory_pool.MHATokenToKVPoolMXFP8: _mxfp8,
     memory_pool.MLATokenToKVPool: _mla,
     memory_pool.DSATokenToKVPool: _dsa,
     memory_pool.HybridLinearKVPool: _beside_recurrent_layers,
+    MiniMaxM3Nvfp4KVPool: _minimax_nvfp4,
     SWAKVPool: _full_and_window,
 }

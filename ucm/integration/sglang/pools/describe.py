@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from sglang.srt.mem_cache.allocator.swa import PureSWATokenToKVPoolAllocator
+
 from ucm.integration.sglang.pools.attention import Place, attention_regions
 from ucm.integration.sglang.pools.base import (
     FIRST_LAYER,
@@ -34,6 +36,11 @@ def describe_pools(
     components = set(components)
     sources = {_source_of(component) for component in components}
     allocator = params.token_to_kv_pool_allocator
+    if isinstance(allocator, PureSWATokenToKVPoolAllocator):
+        raise UnsupportedPool(
+            f"a window pool with no full-attention layer beside it ({type(allocator).__name__})",
+            "Add --disable-hybrid-swa-memory",
+        )
     target = allocator.get_kvcache()
     if is_deepseek_v4(target):
         regions, num_layers = deepseek_v4_regions(target, params, components)
