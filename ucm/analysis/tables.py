@@ -23,7 +23,9 @@ class Table:
 def headline(report: Report) -> str:
     hits, timeline = report.total.hits, report.timeline
     requests = f"{hits.requests:,} request{'' if hits.requests == 1 else 's'}"
-    span = f" from {timeline.first} to {timeline.last}" if timeline.first else ""
+    span = f" at {timeline.first}" if timeline.first else ""
+    if timeline.first != timeline.last:
+        span = f" from {timeline.first} to {timeline.last}"
     cached = hits.share(hits.hit_hbm_tokens + hits.hit_external_tokens)
     return (
         f"{requests}{span}. {cached:.1%} of {hits.total_tokens:,} prompt tokens were cached, "

@@ -98,8 +98,10 @@ def _block_id(value: object) -> int:
 
 def _block_tokens(input_length: object, blocks: int) -> int | None:
     """The one power of two, if any, that cuts so many tokens into so many blocks."""
-    if not isinstance(input_length, int):
+    try:
+        tokens = float(str(input_length))
+    except ValueError:
         return None
     sizes = [1 << bits for bits in range(17)]
-    fitting = [size for size in sizes if (blocks - 1) * size < input_length < (blocks + 1) * size]
+    fitting = [size for size in sizes if (blocks - 1) * size < tokens < (blocks + 1) * size]
     return fitting[0] if len(fitting) == 1 else None
