@@ -12,9 +12,9 @@ namespace ucm::eviction {
 enum Group : uint32_t {
   kRunStart,
   kRunMiddle,
-  kRunDepths,  // further into its run than the average page
-  kSequel,     // the start of a run that continues a conversation
-  kTip,        // plus one of the above: the page has a parent and never had a child
+  kRunDepths,            // further into its run than the average page
+  kSequel,               // the start of a run that continues a conversation
+  kTip,                  // plus one of the above: the page has a parent and never had a child
   kReturned = 2 * kTip,  // plus 0 to 4, for 1, 2, up to 4, up to 8 and more returns
   kGroups = kReturned + 5,
 };

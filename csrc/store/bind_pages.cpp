@@ -166,6 +166,9 @@ void bind_pages(nb::module_& m) {
   nb::class_<Staging>(m, "Staging")
       .def("done", &Staging::done)
       .def_prop_ro("shortfall", [](const Staging& s) { return static_cast<int>(s.shortfall()); })
+      .def(
+          "await_reads",
+          [](Staging& s, double timeout_s) { return s.await_reads(timeout_s * 1e9); }, NoGil())
       .def("cancel", &Staging::cancel)
       .def("release", &Staging::release);
 

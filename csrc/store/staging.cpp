@@ -1,6 +1,7 @@
 #include "store/staging.h"
 
 #include <algorithm>
+#include <condition_variable>
 
 namespace ucm {
 
@@ -17,6 +18,8 @@ struct Staging::Reads {
   std::unique_ptr<std::atomic<bool>[]> ended;
   std::atomic<size_t> next{0}, outstanding{0};
   std::atomic<Shortfall> shortfall{Shortfall::kNothing};
+  std::mutex mutex;
+  std::condition_variable finished;
 
   void note(Shortfall reason) {
     // A bad part drops its page, whose other parts are then gone: keep the more telling reason.
@@ -33,7 +36,7 @@ struct Staging::Reads {
   }
 
   void run() {
-    for (size_t index; (index = next++) < list.size(); --outstanding) {
+    for (size_t index; (index = next++) < list.size();) {
       const Read& read = list[index];
       const ReadResult result =
           disk->read(kind, read.key, read.first, read.count, host->slot(read.id));
@@ -43,6 +46,9 @@ struct Staging::Reads {
       end(index, result == ReadResult::kOk);
       discard_empty(host->table, {&read.id, 1});
       host->table.unpin({&read.id, 1});
+      if (--outstanding > 0) continue;
+      std::lock_guard guard(mutex);
+      finished.notify_all();
     }
   }
 };
@@ -99,6 +105,14 @@ bool Staging::done() {
     if (reads_->shortfall <= Shortfall::kNoRoom) reads_->note(Shortfall::kAbandoned);
     break;
   }
+  return true;
+}
+
+bool Staging::await_reads(int64_t timeout_ns) {
+  std::unique_lock lock(reads_->mutex);
+  if (reads_->outstanding == 0) return false;
+  reads_->finished.wait_for(lock, std::chrono::nanoseconds(timeout_ns),
+                            [&] { return reads_->outstanding == 0; });
   return true;
 }
 

@@ -19,6 +19,8 @@ class Staging {
 
   // True once this job's reads have ended, and so have those of others on the same pages.
   bool done();
+  // Sleeps until this job's own reads have ended. False if they had already.
+  bool await_reads(int64_t timeout_ns);
   Shortfall shortfall() const;
   // Stops reading. Slots with a read under way stay owned until it returns; `stalled` also hides
   // them, so that the recomputed pages can be stored elsewhere.

@@ -13,7 +13,7 @@ constexpr auto kRelaxed = std::memory_order_relaxed;
 
 struct Offsets {
   explicit Offsets(const Geometry& geometry)
-      : bucket_count(uint64_t{geometry.entries} * 2),
+      : bucket_count(uint64_t{geometry.entries} * 3 / 2),
         slabs(align_up(sizeof(Header), 64)),
         entries(slabs + align_up(geometry.slabs * sizeof(Slab), 64)),
         buckets(entries + geometry.entries * sizeof(Entry)),

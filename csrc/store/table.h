@@ -108,7 +108,8 @@ class Table {
   uint32_t open_slab(uint32_t size_class, uint32_t lane);
   uint32_t activate_slab(const SlabFile& file, uint32_t lane, uint32_t slots, uint64_t bytes);
   uint32_t new_entry(uint32_t slab, uint32_t slot);
-  bool others_are_colder(uint32_t size_class, uint32_t victim);
+  uint32_t age(uint32_t stamp) const { return header_->clock - stamp; }
+  bool take_slab(uint32_t size_class, uint32_t victim);
   bool release_coldest(const std::function<bool(const Slab&)>& eligible);
   void release_slab(uint32_t index);
   void slabs_changed();

@@ -80,9 +80,9 @@ struct SizeClass {
   uint32_t slabs;
   uint32_t free_head;
   uint32_t next_lane;
-  uint32_t open[kMaxLanes];  // the slab last carved from
-  uint32_t others_stamp;     // no slab of another class is older than this
-  bool others_known;
+  uint32_t open[kMaxLanes];      // the slab last carved from
+  uint32_t evictions_to_review;  // until it next considers taking a slab
+  double eviction_age;           // how long its victims have been unused, by the table's clock
   bool cannot_grow;
 };
 

@@ -7,8 +7,6 @@
 namespace ucm {
 namespace {
 
-bool older(uint32_t stamp, uint32_t than) { return static_cast<int32_t>(stamp - than) < 0; }
-
 uint64_t random_generation() {
   std::random_device source;
   return uint64_t{source()} << 32 | source();
@@ -51,21 +49,11 @@ uint32_t Table::allocate(uint32_t size_class) {
 
     const uint32_t victim =
         policy_->victim(size_class, [&](uint32_t id) { return entries_[id].pins == 0; });
-    const bool slab_would_help = !header_->growth_paused;
-    const uint32_t crowded = header_->crowded_lane;
-    if (slab_would_help && crowded != kNone &&
-        release_coldest([&](const Slab& slab) { return slab.lane == crowded; })) {
-      continue;
-    }
-    if (slab_would_help && (victim == kNone || others_are_colder(size_class, victim))) {
-      const auto colder = [&](const Slab& slab) {
-        return slab.size_class != size_class &&
-               (victim == kNone || older(slab.stamp, entries_[victim].stamp));
-      };
-      if (release_coldest(colder)) continue;
-      own.others_stamp = header_->clock;  // they are pinned: do not scan again for every page
-    }
+    if (!header_->growth_paused && take_slab(size_class, victim)) continue;
     if (victim == kNone) return kNone;
+    // The mean over about half a turnover of the class.
+    const double pages = double(own.slabs) * slabs_[entries_[victim].slab].slots;
+    own.eviction_age += (age(entries_[victim].stamp) - own.eviction_age) / (1 + pages / 2);
     leave(victim, EntryState::kFree, true);
     ++counters.evictions;
     return victim;
@@ -152,17 +140,33 @@ uint32_t Table::new_entry(uint32_t slab, uint32_t slot) {
   return id;
 }
 
-// Whether another class has a slab in which everything is older than this class's next victim.
-bool Table::others_are_colder(uint32_t size_class, uint32_t victim) {
+// Releases a whole slab, if that is better than evicting `victim`.
+bool Table::take_slab(uint32_t size_class, uint32_t victim) {
   SizeClass& own = header_->classes[size_class];
-  if (own.others_known && !older(own.others_stamp, entries_[victim].stamp)) return false;
-  own.others_known = true;
-  own.others_stamp = header_->clock;
-  for (const Slab& slab : std::span(slabs_, geometry_.slabs)) {
-    const bool other = slab.state == SlabState::kActive && slab.size_class != size_class;
-    if (other && older(slab.stamp, own.others_stamp)) own.others_stamp = slab.stamp;
+  if (victim == kNone) {
+    return release_coldest([&](const Slab& slab) { return slab.size_class != size_class; });
   }
-  return older(own.others_stamp, entries_[victim].stamp);
+  if (own.evictions_to_review > 0 && --own.evictions_to_review > 0) return false;
+  const uint32_t crowded = header_->crowded_lane;
+  // The policy often evicts young pages, so one victim's age says too little by itself.
+  const double keeps_for = std::max<double>(own.eviction_age, age(entries_[victim].stamp));
+  const auto is_idle = [&](const Slab& slab) {
+    return slab.lane == crowded || (slab.size_class != size_class && age(slab.stamp) > keeps_for);
+  };
+  if (release_coldest(is_idle)) return true;
+
+  // Among classes that are all in use, even out how long they keep their pages.
+  own.evictions_to_review = slabs_[entries_[victim].slab].slots;
+  const auto spare = [](const SizeClass& other) {
+    return other.slabs > 1 ? other.eviction_age : 0;
+  };
+  SizeClass& richest = *std::ranges::max_element(header_->classes, {}, spare);
+  const auto is_richest = [&](const Slab& slab) { return slab.file.shape == richest.shape; };
+  if (spare(richest) <= 2 * keeps_for || !release_coldest(is_richest)) return false;
+  // The means lag. Without this the slabs would keep moving long after the balance is right.
+  richest.eviction_age *= richest.slabs / (richest.slabs + 1.0);
+  own.eviction_age *= (own.slabs + 1.0) / own.slabs;
+  return true;
 }
 
 bool Table::release_coldest(const std::function<bool(const Slab&)>& eligible) {
@@ -179,7 +183,7 @@ bool Table::release_coldest(const std::function<bool(const Slab&)>& eligible) {
   uint32_t coldest = kNone;
   for (uint32_t index = 0; index < geometry_.slabs; ++index) {
     if (!candidate[index]) continue;
-    if (coldest == kNone || older(slabs_[index].stamp, slabs_[coldest].stamp)) coldest = index;
+    if (coldest == kNone || age(slabs_[index].stamp) > age(slabs_[coldest].stamp)) coldest = index;
   }
   if (coldest != kNone) release_slab(coldest);
   return coldest != kNone;

@@ -55,7 +55,7 @@ class Job {
   const i64 host_address_;
   CopyMode mode_;
   std::vector<Step> steps_;
-  std::vector<i64> layer_ends_;  // the number of tasks up to and including each layer
+  std::vector<i64> layer_ends_;               // the number of tasks up to and including each layer
   std::vector<std::atomic<i64>> unfinished_;  // per layer
   std::atomic<i64> next_task_ = 0;
 

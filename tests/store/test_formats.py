@@ -1,6 +1,6 @@
 """What a release stored opens in every later one, and the documented layout is the real one.
 
-`python -m tests.store.test_formats` writes the sample of a new format. Never rewrite a released one.
+`python -m tests.store.test_formats` writes a new format's sample. Never rewrite a released one.
 """
 
 import json

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import pytest
 
 from tests.support import faults
 from tests.support.stores import FORMAT, MIB, bytes_under, chain, eventually, in_ram, put, restore
-from ucm.store import PageFormat, StoreError, Tier, admin, folders, namespaces
+from ucm.store import Need, PageFormat, StoreError, Tier, admin, folders, namespaces
 
 
 def reboot(host):
@@ -243,3 +244,22 @@ def test_too_little_room_is_a_message(open_store, host):
     with pytest.raises(StoreError, match=r"--shm-size"):
         open_store(host_size=2 * shutil.disk_usage(host).total)
     assert bytes_under(host) == 0
+
+
+def test_two_busy_models_hit_about_as_often_as_one(open_store, host):
+    """Handing slabs back and forth would destroy the pages that the policy is keeping."""
+    formats = [PageFormat("kv", 100), PageFormat("kv", 101)]
+
+    def hits(classes):
+        store = open_store(formats, disks=(), host=host / str(classes))
+        shelves, rng, found = [store.shelf("model", fmt) for fmt in formats], random.Random(0), 0
+        for _ in range(6000):
+            name = rng.randrange(200) if rng.random() < 0.3 else rng.getrandbits(40)
+            shelf, keys = shelves[name % classes], chain(name, 8)
+            with store.lookup(keys, [Need(shelf)]) as hit, shelf.reserve(keys) as reservation:
+                hit.mark_used()
+                reservation.commit()
+                found += hit.pages
+        return found
+
+    assert hits(2) > 0.9 * hits(1) > 0

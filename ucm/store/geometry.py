@@ -15,7 +15,8 @@ from ucm.units import format_size
 _MIB = 1 << 20
 _CHUNK_BYTES = 2 << 30
 _MAX_ENTRIES = 1 << 26
-_ENTRY_BYTES = 128
+_ENTRY_BYTES = 120  # a little under what an index takes
+_RECORD_BYTES = 64
 # An index has room for a tier full of pages of this size, or of its creator's if that is smaller.
 _USUAL_SLOT_BYTES = 256 << 10
 
@@ -69,12 +70,12 @@ def plan_disk(
     geometry.entries = max(_entries(disk_size, [fmt.slot_bytes for fmt in formats]), found)
     excess_bytes = geometry.index_bytes - disk_index_budget(options.host_size)
     if formats and excess_bytes > 0:
-        geometry.entries = max(geometry.entries - excess_bytes // (_ENTRY_BYTES - 8), 1024)
+        geometry.entries = max(geometry.entries - excess_bytes // _ENTRY_BYTES, 1024)
     return geometry
 
 
 def _entries(size_bytes: int, slots: Sequence[int]) -> int:
-    usual = size_bytes // min([*slots, _USUAL_SLOT_BYTES])
+    usual = size_bytes // (min([*slots, _USUAL_SLOT_BYTES]) + _RECORD_BYTES)
     return min(max(usual, min(size_bytes // ALIGNMENT, 16384), 1), _MAX_ENTRIES)
 
 

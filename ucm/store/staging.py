@@ -36,7 +36,10 @@ class Staging(ABC):
 
     def wait(self) -> None:
         while not self.done():
-            time.sleep(0.0002)
+            self._pause()
+
+    def _pause(self) -> None:
+        time.sleep(0.0002)
 
     def __enter__(self) -> Self:
         return self
@@ -80,6 +83,11 @@ class LocalStaging(Staging):
         self._drop_jobs()
         self._hit.release()
         self._engine = None
+
+    def _pause(self) -> None:
+        left_s = min(max(self._deadline - time.monotonic(), 0.0), 0.5)
+        if not any(job.await_reads(left_s) for job in self._jobs):
+            super()._pause()  # the reads are someone else's
 
     def _start(self, limit: int) -> int:
         """Starts reading the longest prefix, of at most `limit` pages, that the tiers hold."""
