@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import json
 import multiprocessing
 import os
@@ -12,14 +11,10 @@ from pathlib import Path
 import click
 
 from benchmarks import present
-from benchmarks.measure import BUILD, Row
+from benchmarks.measure import BUILD, run_suite
 
 SUITES = ("index", "pool_copy", "ssd", "scheduler_time", "eviction", "startup", "remote", "server")
 RESULTS = BUILD / "bench.json"
-
-
-def run_suite(name: str, quick: bool) -> list[Row]:
-    return importlib.import_module(f"benchmarks.{name}").run(quick)
 
 
 @click.command(help=__doc__)

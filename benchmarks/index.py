@@ -150,7 +150,7 @@ def reopening(options: StoreOptions, entries: int, runs: int) -> Iterator[Row]:
 
     def theirs() -> float:
         stores = []
-        open_capped = partial(hicache.open_store, disk / "fast_file", True, max_size=1 << 40)
+        open_capped = partial(hicache.open_store, disk / "fast_file", True, max_size=1 << 33)
         elapsed_s = timed(lambda: stores.append(open_capped()))
         stores[0].close()
         return elapsed_s

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import statistics
 import tempfile
@@ -39,6 +40,10 @@ def row(
         "target": target,
         "at_most": at_most,
     }
+
+
+def run_suite(name: str, quick: bool) -> list[Row]:
+    return importlib.import_module(f"benchmarks.{name}").run(quick)
 
 
 def timed(action: Callable[[], object]) -> float:

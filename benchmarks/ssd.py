@@ -29,8 +29,8 @@ FORMAT = PageFormat("kv", PART_BYTES, HEADS)
 Actions = dict[str, Callable[[], float]]
 
 
-def open_store(ram: Path, disk: Path, size_bytes: int) -> Store:
-    store = Store(StoreOptions(ram, 3 * size_bytes, (disk,), 3 * size_bytes), [FORMAT])
+def open_store(ram: Path, disk: Path, tier_bytes: int) -> Store:
+    store = Store(StoreOptions(ram, tier_bytes, (disk,), tier_bytes), [FORMAT])
     store.prefault()
     return store
 
@@ -98,7 +98,7 @@ def reads(tp: int, size_bytes: int, runs: int) -> Iterator[Row]:
     page_bytes = HEADS // tp * PART_BYTES
     keys = new_keys(size_bytes // page_bytes)
     with folders() as (ram, disk), ExitStack() as stack:
-        store = stack.enter_context(open_store(ram, disk, size_bytes * tp // 2))
+        store = stack.enter_context(open_store(ram, disk, size_bytes * tp * 3 // 2))
         write(store.shelf("read", FORMAT), keys)
         peers = peer_readers(stack, disk, page_bytes, len(keys))
         limit = {}
@@ -118,7 +118,7 @@ def reads(tp: int, size_bytes: int, runs: int) -> Iterator[Row]:
 
 def writes(size_bytes: int, runs: int) -> Iterator[Row]:
     pages = size_bytes // (HEADS * PART_BYTES)
-    with folders() as (ram, disk), open_store(ram, disk, size_bytes) as store:
+    with folders() as (ram, disk), open_store(ram, disk, 3 * size_bytes) as store:
         written, kept = store.shelf("write", FORMAT), store.shelf("read", FORMAT)
         for _ in range(4):  # until both tiers are full of random bytes, as in service
             write(written, new_keys(pages))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -40,10 +41,14 @@ def transfer_s(path: Path, size_bytes: int, mode: str, setting: tuple[str, str, 
         "numjobs": jobs,
         "size": size_bytes // jobs,
         "offset_increment": size_bytes // jobs,
+        "iomem_align": 2 << 20,
         "output-format": "json",
     }
     flags = [f"--{option}={value}" for option, value in options.items()]
-    done = subprocess.run(["fio", "--thread", "--group_reporting", *flags], capture_output=True)
+    # Buffers in huge pages, as everyone else's are: they make far fewer segments for the disk.
+    env = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+    command = ["fio", "--thread", "--group_reporting", *flags]
+    done = subprocess.run(command, env=env, capture_output=True)
     if done.returncode != 0:
         return float("inf")
     report = json.loads(done.stdout[done.stdout.index(b"{") :])["jobs"][0][mode]

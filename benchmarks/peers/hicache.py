@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,9 @@ class HiCache:
     def __init__(self, folder: Path, fast: bool, page_bytes: int, pages: int) -> None:
         self._folder, self._fast = folder, fast
         self._keys = new_keys(pages)
-        self._data = torch.empty(pages, page_bytes // 8, dtype=torch.int64).random_()
+        memory = mmap.mmap(-1, pages * page_bytes, mmap.MAP_PRIVATE)
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        self._data = torch.frombuffer(memory, dtype=torch.int64).view(pages, -1).random_()
         self._first_words = self._data[:, 0].clone()
         assert open_store(folder, fast).batch_set(self._keys, list(self._data))
         os.sync()

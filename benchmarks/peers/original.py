@@ -40,7 +40,6 @@ class Original:
             cwd=folder.parent,
             env=os.environ | {"UC_LOGGER_LEVEL": "error", "UCM_LOG_LEVEL": "error"},
         )
-        self._settings: dict[str, Any] | None = None
         self._call({}, "write")
 
     def read_s(self, settings: dict[str, Any]) -> float:
@@ -50,13 +49,12 @@ class Original:
         return self._call(settings, "lookup", repeats)
 
     def close(self) -> None:
+        self._worker.kill()  # its own way out takes seconds
         self._worker.communicate()
 
     def _call(self, settings: dict[str, Any], *command: object) -> Any:
         assert self._worker.stdin and self._worker.stdout
-        commands = [command] if settings == self._settings else [("open", settings), command]
-        self._settings = settings
-        for each in commands:
+        for each in (("open", settings), command):
             print(json.dumps(each), file=self._worker.stdin, flush=True)
             answer = json.loads(self._worker.stdout.readline())
         return answer

@@ -33,15 +33,16 @@ class Posix:
         starts = self.data.ctypes.data + np.arange(pages, dtype=np.uint64) * page_bytes
         self.addresses = starts.reshape(pages, 1)
         self.shards = array.array("Q", [0] * pages)
-        self.store = None
+        self.stores = {}
 
     def open(self, settings: dict[str, object]) -> None:
         sizes = dict.fromkeys(("tensor_size", "shard_size", "block_size"), self.page_bytes)
         config = {"storage_backends": [self.folder], "device_id": 0, "io_direct": True}
-        self.store = None
-        self.store = self.native.PipelineStore()
-        library = str(self.package / "store/posix/libposixstore.so")
-        self.store.Stack("Posix", library, config | sizes | settings)
+        if (name := json.dumps(settings)) not in self.stores:
+            self.stores[name] = self.native.PipelineStore()
+            library = str(self.package / "store/posix/libposixstore.so")
+            self.stores[name].Stack("Posix", library, config | sizes | settings)
+        self.store = self.stores[name]
 
     def joined_ids(self) -> np.ndarray:
         return np.frombuffer(b"".join(self.ids), np.uint8)
