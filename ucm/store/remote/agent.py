@@ -10,17 +10,16 @@ from __future__ import annotations
 import logging
 import os
 import queue
-import select
 import socket
 import subprocess
 import sys
 from collections.abc import Sequence
-from multiprocessing.connection import Connection
 from typing import Any
 
 from ucm.logger import init_logger
 from ucm.store.remote.agent_main import AgentSpec
 from ucm.store.remote.backend import RemoteError
+from ucm.store.remote.line import Line
 
 logger = init_logger(__name__)
 
@@ -33,7 +32,7 @@ class Agent:
     def __init__(self, spec: AgentSpec, lines: int) -> None:
         self._spec = spec
         self._stop_reason = ""
-        self._free: queue.SimpleQueue[Connection] = queue.SimpleQueue()
+        self._free: queue.SimpleQueue[Line] = queue.SimpleQueue()
         pairs = [socket.socketpair() for _ in range(lines)]
         try:
             self._process = _spawn([theirs.fileno() for _, theirs in pairs], spec.memory_fd)
@@ -41,7 +40,7 @@ class Agent:
             for _, theirs in pairs:
                 theirs.close()
         for ours, _ in pairs:
-            self._free.put(Connection(ours.detach()))
+            self._free.put(Line(ours.detach()))
 
     @property
     def pid(self) -> int:
@@ -78,16 +77,13 @@ class Agent:
         line = self._free.get()
         try:
             if self._stop_reason:
-                raise EOFError
+                raise RemoteError(self._stop_reason)
+            line.set_timeout(timeout_s)
             line.send(message)
-            poller = select.poll()
-            poller.register(line, select.POLLIN)
-            if not poller.poll(timeout_s * 1000):
-                self.kill(f"no answer in {timeout_s:.3g} s")
-                raise EOFError
-            succeeded, result = line.recv()
-        except (EOFError, OSError):
-            self.kill("the process that talks to it died")
+            succeeded, result = line.receive()
+        except OSError as error:
+            stalled = isinstance(error, BlockingIOError)
+            self.kill(f"no answer in {timeout_s:.3g} s" if stalled else "its client process died")
             raise RemoteError(self._stop_reason) from None
         finally:
             self._free.put(line)
@@ -111,5 +107,5 @@ def _spawn(line_fds: Sequence[int], memory_fd: int) -> subprocess.Popen[bytes]:
         stdin=subprocess.DEVNULL,
         stdout=output,
         stderr=output,
-        start_new_session=True,  # Ctrl-C is for the parent, which drains uploads through us
+        process_group=0,  # Ctrl-C is for the parent, which drains uploads through us
     )

@@ -9,15 +9,17 @@ import signal
 import sys
 import threading
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from ucm.store.remote.backend import Backend, RemoteError
 from ucm.store.remote.file_backend import FileBackend
+from ucm.store.remote.line import Line
 from ucm.store.remote.mooncake_backend import MooncakeBackend
 from ucm.store.remote.url import FileUrl, RemoteUrl
 
 _PR_SET_PDEATHSIG = 1
+_MADV_POPULATE_READ = 22
+_PREFAULT_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class AgentSpec:
     capacity_bytes: int
     io_threads: int
     stall_timeout_s: float
+    prefault: bool = False
 
 
 def main() -> NoReturn:
@@ -35,9 +38,9 @@ def main() -> NoReturn:
     # An orphan could write into slots that its dead parent no longer owns.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     os.umask(0)  # the file backend chooses every mode itself
-    first, *others = (Connection(int(fd)) for fd in sys.argv[1:])
+    first, *others = (Line(int(fd)) for fd in sys.argv[1:])
     try:
-        backend = _open_backend(first.recv())
+        backend = _open_backend(first.receive())
     except Exception as error:
         first.send((False, _describe(error)))
         os._exit(1)
@@ -49,15 +52,26 @@ def main() -> NoReturn:
 
 def _open_backend(spec: AgentSpec) -> Backend:
     memory = memoryview(mmap.mmap(spec.memory_fd, spec.memory_bytes))
+    if spec.prefault:
+        threading.Thread(target=_prefault, args=(memory,), daemon=True).start()
     if isinstance(spec.url, FileUrl):
         return FileBackend(spec.url, memory, spec.capacity_bytes, spec.io_threads)
     return MooncakeBackend(spec.url, memory, spec.stall_timeout_s / 2)
 
 
-def _serve(backend: Backend, line: Connection) -> NoReturn:
+def _prefault(memory: memoryview) -> None:
+    """A page fault for every 4 KiB read would cost about as much as the transfer."""
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    madvise = ctypes.CDLL(None).madvise  # unlike mmap.madvise, this lets go of the GIL
+    for at in range(0, len(memory), _PREFAULT_BYTES):
+        size = min(_PREFAULT_BYTES, len(memory) - at)
+        madvise(ctypes.c_void_p(address + at), ctypes.c_size_t(size), _MADV_POPULATE_READ)
+
+
+def _serve(backend: Backend, line: Line) -> NoReturn:
     try:
         while True:
-            method, arguments = line.recv()
+            method, arguments = line.receive()
             try:
                 reply = (True, getattr(backend, method)(*arguments))
             except Exception as error:

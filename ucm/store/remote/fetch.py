@@ -14,6 +14,7 @@ import numpy as np
 from ucm.logger import init_logger
 from ucm.store.prefix import Need
 from ucm.store.remote.backend import Read, RemoteError
+from ucm.store.remote.link import LONG_CALL_S
 from ucm.store.remote.plan import Plan
 from ucm.store.remote.traffic import Traffic, batch_pages
 from ucm.store.remote.workers import Workers
@@ -52,7 +53,7 @@ class Fetch:
     def __init__(
         self, crew: Crew, keys: Sequence[Key], needs: Sequence[Need], deadline: float
     ) -> None:
-        self.finished = False
+        self.finished = threading.Event()
         self.wanted_pages = 0  # stays 0 if the remote has nothing to add
         self.reason = ""
         self._crew = crew
@@ -64,6 +65,7 @@ class Fetch:
         self._attempts = 0
         self._failed = False
         self._batches: deque[_Batch] = deque()
+        self._shared: deque[_Batch] = deque()  # visited, and waiting for another's parts
         self._lanes = 0
         self._turn = threading.Lock()  # parents enter the index before their children
         self._released = False
@@ -81,15 +83,17 @@ class Fetch:
 
     def _plan(self) -> None:
         self._attempts += 1
+        left_s = min(self._deadline - time.monotonic(), LONG_CALL_S)
         try:
-            if not self._abandoned and self._link.wait_connected(self._deadline - time.monotonic()):
+            if not self._abandoned and self._link.wait_connected(left_s):
                 keys = self._keys[: self._limit]
                 self._queue(Plan(keys, self._needs, self._ask, self._crew.first_question_objects))
         except RemoteError:
             pass
         finally:
             self._lanes = lanes = min(len(self._batches), self._crew.readers.count)
-            self.finished = lanes == 0
+            if not lanes:
+                self.finished.set()
         for _ in range(lanes):
             self._crew.readers.run(self._read_next)
 
@@ -120,13 +124,18 @@ class Fetch:
         """One batch at a time, then to the back of the queue, so that requests take turns."""
         again = False
         try:
+            if self._shared and (self._failed or not self._batches):
+                time.sleep(_PEER_POLL_S)
             with self._turn:
-                if self._failed or self._abandoned or not self._batches:
+                is_fresh = bool(self._batches) and not self._failed
+                if self._abandoned or not (is_fresh or self._shared):
                     return
-                batch = self._batches.popleft()
-                reservation = self._reserve(batch)
-            self._read(batch, reservation)
-            again = bool(self._batches)
+                batch = (self._batches if is_fresh else self._shared).popleft()
+                parent = self._keys[batch.start - 1] if batch.start else None
+                keys = self._keys[batch.start : batch.end]
+                reservation = batch.need.shelf.reserve(keys, parent, origin=Tier.REMOTE)
+            self._read(batch, reservation, is_fresh)
+            again = bool(self._batches or self._shared)
         except RemoteError:
             self._fail("io_error")
         finally:
@@ -135,33 +144,24 @@ class Fetch:
             else:
                 self._end_lane()
 
-    def _reserve(self, batch: _Batch) -> Reservation:
-        parent = self._keys[batch.start - 1] if batch.start else None
-        keys = self._keys[batch.start : batch.end]
-        return batch.need.shelf.reserve(keys, parent, origin=Tier.REMOTE)
-
-    def _read(self, batch: _Batch, reservation: Reservation) -> None:
+    def _read(self, batch: _Batch, reservation: Reservation, is_fresh: bool) -> None:
         try:
-            while True:
-                reason = self._fill(batch, reservation)
-                whole = reservation.ready().all(axis=1)
-                if whole.all() or self._abandoned:
-                    return
-                if reason or not reservation.complete:
-                    if batch.need.window is None:
-                        self._fail(reason or "no_room", batch.start + int(whole.argmin()))
-                    else:
-                        self._fail(reason or "no_room")
-                    return
-                # Another rank or request is filling the rest. If it gives up, they become ours.
-                time.sleep(_PEER_POLL_S)
-                reservation, earlier = self._reserve(batch), reservation
-                earlier.abort()
+            reason = self._fill(batch, reservation)
         except BaseException:
             reservation.abort()
             raise
-        finally:
-            self._hold(batch.need, reservation.abort)
+        whole = reservation.ready().all(axis=1)
+        if reason or not reservation.complete:
+            at_page = batch.start + int(whole.argmin()) if batch.need.window is None else None
+            self._fail(reason or "no_room", at_page)
+        elif not whole.all():
+            # Another rank or request is filling the rest. Going on to the next batch splits
+            # replicated pages between ranks. If the other gives up, the parts become ours.
+            self._shared.append(batch)
+            if not is_fresh and (reservation.offsets < 0).all():
+                reservation.abort()  # the first visit's pins are still held
+                return
+        self._hold(batch.need, reservation.abort)
 
     def _fill(self, batch: _Batch, reservation: Reservation) -> str:
         """Reads and verifies the parts that are ours to fill. Returns why some are missing."""
@@ -207,10 +207,11 @@ class Fetch:
             # A window at an earlier boundary would save what did arrive.
             self._failed = False
             self._batches.clear()
+            self._shared.clear()
             self._let_go(lambda need: need.window is not None)
             self._crew.askers.run(self._plan)
         else:
-            self.finished = True
+            self.finished.set()
 
     def _hold(self, need: Need, release: Callable[[], None]) -> None:
         with self._lock:

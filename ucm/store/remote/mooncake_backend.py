@@ -9,6 +9,7 @@ import itertools
 import os
 import secrets
 import socket
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,6 +44,8 @@ class MooncakeBackend:
         self._timeout_s = timeout_s
         self._memory = memory  # keeps it mapped
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        # A call spins a core while it waits, and a second one at once only slows the transport.
+        self._reading = threading.Lock()
         self._canary = ctypes.create_string_buffer(_CANARY_BYTES)
 
     def connect(self, anchor: str, create: bool) -> str:
@@ -86,7 +89,9 @@ class MooncakeBackend:
         return [sum(itertools.islice(found, len(group))) == len(group) for group in groups]
 
     def read(self, names: Sequence[str], offsets: Sequence[int], size: int) -> list[Read]:
-        codes = self._client.batch_get_into(_keys(names), *self._place(offsets, size))
+        arguments = _keys(names), *self._place(offsets, size)
+        with self._reading:
+            codes = self._client.batch_get_into(*arguments)
         _require(codes, _BUFFER_TOO_SMALL, *_ABSENT)
         return [
             Read.DONE if code == size else Read.MISSING if code in _ABSENT else Read.SPOILED

@@ -14,6 +14,8 @@ from ucm.store.staging import Staging
 if TYPE_CHECKING:
     from ucm.store.store import Store
 
+_DAY_S = 86400.0  # an event cannot wait for an infinite time
+
 
 class RemoteStaging(Staging):
     """`local` reads the prefix that this host holds while a `Fetch` reads what the remote adds.
@@ -46,12 +48,18 @@ class RemoteStaging(Staging):
             return True
         left_s = self._deadline - time.monotonic()
         local_done = self._local.done()
-        if self._fetch and (left_s <= 0 or (local_done and self._fetch.finished)):
+        if self._fetch and (left_s <= 0 or (local_done and self._fetch.finished.is_set())):
             self._take_over(self._fetch, left_s)
             local_done = self._local.done()
         if left_s <= 0 or (local_done and not self._fetch):
             self._conclude()
         return self._done
+
+    def wait(self) -> None:
+        if self._fetch:
+            self._local.wait()
+            self._fetch.finished.wait(min(self._deadline - time.monotonic(), _DAY_S))
+        super().wait()
 
     def release(self) -> None:
         self._done = True

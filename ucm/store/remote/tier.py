@@ -29,7 +29,9 @@ if TYPE_CHECKING:
 logger = init_logger(__name__)
 
 _ASKERS = 4
-_READERS = 4
+# Mooncake reads one batch at a time: a second thread checksums the last one meanwhile.
+_MOONCAKE_READERS = 2
+_FOLDER_READERS = 4
 _MAX_WAITING_QUESTIONS = 4096
 # Mooncake answers a batch in one round trip; a file server needs one for each name.
 _FIRST_QUESTION_OBJECTS = 64
@@ -56,13 +58,15 @@ class RemoteTier:
             options.remote_size,
             options.io_threads,
             options.stall_timeout_s,
+            prefault=store.is_tmpfs,
         )
-        self.link = Link(spec, store.chunks, _ASKERS + _READERS + 1, options.probe_interval_s)
+        readers = _FOLDER_READERS if is_folder else _MOONCAKE_READERS
+        self.link = Link(spec, store.chunks, _ASKERS + readers + 1, options.probe_interval_s)
         self._traffic = Traffic(self.link, store.size)
         self._crew = Crew(
             self._traffic,
             Workers("ucm-remote-ask", _ASKERS),
-            Workers("ucm-remote-read", _READERS),
+            Workers("ucm-remote-read", readers),
             1 if is_folder else _FIRST_QUESTION_OBJECTS,
         )
         upload_bytes = self._traffic.batch_bytes

@@ -11,7 +11,7 @@ from ucm.store.remote.link import Link
 from ucm.store.shelf import Shelf
 
 # Large enough to hide a round trip, small enough that a deadline abandons little.
-_BATCH_BYTES = 16 << 20
+_BATCH_BYTES = 32 << 20
 _BATCH_OBJECTS = 128
 _MAX_SUSPECTS = 1 << 16
 
@@ -19,7 +19,7 @@ _MAX_SUSPECTS = 1 << 16
 class Traffic:
     def __init__(self, link: Link, host_bytes: int) -> None:
         self.link = link
-        self.batch_bytes = min(_BATCH_BYTES, host_bytes // 32)
+        self.batch_bytes = min(_BATCH_BYTES, host_bytes // 16)
         self._counters: Counter[str] = Counter()
         self._suspects: dict[str, None] = {}
         self._lock = threading.Lock()

@@ -22,11 +22,14 @@ logger = init_logger(__name__)
 
 MAX_QUEUED_PAGES = 1 << 16
 _POLL_S = 0.05
+# Pages are offered just as their request's first token is sent. Let that have the GIL and cores.
+_LINGER_S = 0.02
 
 
 class _Batch(NamedTuple):
     shelf: Shelf
     keys: Sequence[Key]
+    due_at: float
     is_retry: bool = False
 
 
@@ -45,7 +48,8 @@ class Uploader:
     def offer(self, shelf: Shelf, keys: Sequence[Key]) -> None:
         """When the queue is full the oldest go: they are the likeliest to have left RAM."""
         step = batch_pages(shelf, self._batch_bytes)
-        batches = [_Batch(shelf, keys[at : at + step]) for at in range(0, len(keys), step)]
+        due_at = time.monotonic() + _LINGER_S
+        batches = [_Batch(shelf, keys[at : at + step], due_at) for at in range(0, len(keys), step)]
         with self._changed:
             self._queue.extend(batches)
             self._unsent_pages += len(keys)
@@ -72,6 +76,7 @@ class Uploader:
 
     def _work(self) -> None:
         while batch := self._next_batch():
+            time.sleep(max(batch.due_at - time.monotonic(), 0.0))
             retry = False
             try:
                 self._send(batch.shelf, batch.keys)
