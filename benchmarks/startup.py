@@ -8,15 +8,15 @@ import json
 import os
 import re
 import sys
-import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.measure import Row, folders, interleave, row, timed
 from ucm.integration.sglang.identity.fingerprint import Fingerprint
 from ucm.store.folders import Folder
 
 MIB = 1 << 20
-SECOND_START_TARGET_PERCENT = 2.0
+SECOND_START_TARGET = 1.02
 
 STOPWATCH = """
     import time
@@ -27,7 +27,7 @@ STOPWATCH = """
         def wrapper(*args, **kwargs):
             start_s = time.perf_counter()
             result = original(*args, **kwargs)
-            print(f"IDENTITY_S {time.perf_counter() - start_s}", flush=True)
+            print(f"IDENTITY_S {time.perf_counter() - start_s:.6f}", flush=True)
             return result
 
         setattr(owner, name, wrapper)
@@ -41,14 +41,10 @@ STOPWATCH = """
 """
 
 
-def run(quick: bool) -> list[dict]:
+def run(quick: bool) -> list[Row]:
     """`quick` uses smaller files and starts no server."""
-    rows = _files(shards=4, shard_bytes=(64 if quick else 512) * MIB) + _many_shards()
+    rows = [_first_start(4, (64 if quick else 512) * MIB), _second_start(200)]
     return rows if quick else rows + _server()
-
-
-def _row(measure: str, samples: list[float], unit: str, **more: object) -> dict:
-    return {"measure": measure, "unit": unit, "ours": [round(s, 3) for s in samples], **more}
 
 
 def _write(folder: Path, shards: int, shard_bytes: int) -> dict[str, Path]:
@@ -71,45 +67,52 @@ def _time_s(files: dict[str, Path], memo: Folder | None) -> float:
     return time.perf_counter() - start_s
 
 
-def _files(shards: int, shard_bytes: int) -> list[dict]:
+def _first_start(shards: int, shard_bytes: int) -> Row:
     """From the page cache, where the model loader puts the bytes anyway."""
-    with tempfile.TemporaryDirectory(prefix="ucm-bench-") as name:
-        files = _write(Path(name), shards, shard_bytes)
-        rates = [shards * shard_bytes / _time_s(files, None) / 1e9 for _ in range(3)]
-    return [_row("fingerprint, first start, one thread", rates, "GB/s")]
+    buffer = bytearray(16 * MIB)
+
+    def read() -> None:
+        for path in files.values():
+            with path.open("rb", buffering=0) as file:
+                while file.readinto(buffer):
+                    pass
+
+    with folders() as (_, disk):
+        files = _write(disk, shards, shard_bytes)
+        taken = interleave({"ours": lambda: _time_s(files, None), "read": lambda: timed(read)}, 3)
+    ours, reference = ([shards * shard_bytes / s / 1e9 for s in each] for each in taken.values())
+    return row("Fingerprint, first start, 1 thread", "GB/s", ours, "reading alone", reference)
 
 
-def _many_shards(shards: int = 200) -> list[dict]:
+def _second_start(shards: int) -> Row:
     """A second start reads no weights, so its cost goes by the number of files."""
-    with tempfile.TemporaryDirectory(prefix="ucm-bench-") as name, Folder.root(Path(name)) as memo:
-        files = _write(Path(name), shards, 4096)
-        _time_s(files, memo)
-        times_ms = [1000 * _time_s(files, memo) for _ in range(5)]
-    return [_row(f"fingerprint, second start, {shards} shards", times_ms, "ms")]
+    with folders() as (_, disk), Folder.root(disk) as memo:
+        files = _write(disk, shards, MIB)
+        actions = {"ours": lambda: _time_s(files, memo), "first": lambda: _time_s(files, None)}
+        taken = interleave(actions, 5)
+    ours, first = ([1000 * s for s in each] for each in taken.values())
+    return row(
+        f"Fingerprint, second start, {shards} files of 1 MiB", "ms", ours, "first start", first
+    )
 
 
-def _server() -> list[dict]:
+def _server(start_by: str = "python") -> list[Row]:
     from tests.support import models
     from tests.support.server import Server
 
     model = models.llama(hidden_size=1024, intermediate_size=4096, num_hidden_layers=8)
-    size_bytes = sum(path.stat().st_size for path in model.path.glob("*.safetensors"))
-    server = Server(model, start_by="python", plugins=[STOPWATCH])
+    server = Server(model, start_by=start_by, plugins=[STOPWATCH])
     rows = []
     try:
-        for start in ("first", "second"):
-            start_s = time.perf_counter()
-            server.start()
-            total_s = time.perf_counter() - start_s
-            added_s = sum(map(float, re.findall(r"IDENTITY_S (\S+)", server.log.text)))
+        for start, target in (("first", None), ("second", SECOND_START_TARGET)):
+            total_s = timed(server.start)
+            added_s = sum(map(float, re.findall(r"IDENTITY_S ([\d.]+)", server.log.text)))
             assert added_s > 0 and server.log.events("CacheIdentity", kind="active")
             server.kill()
-            more = {"startup_s": round(total_s, 1), "identity_ms": round(1000 * added_s, 1)}
-            more["checkpoint_bytes"] = size_bytes
-            if start == "second":
-                more["at_most"] = SECOND_START_TARGET_PERCENT
-            share = 100 * added_s / (total_s - added_s)
-            rows.append(_row(f"server, {start} start, added by identity", [share], "%", **more))
+            measure, name = f"Server's {start} start, 0.5 GB model", "less the time in identity"
+            rows.append(
+                row(measure, "s", [total_s], name, [total_s - added_s], target, at_most=True)
+            )
     finally:
         server.close()
     return rows
