@@ -26,6 +26,7 @@ from benchmarks.peers import fio, hicache, original
 from ucm.store import Need, PageFormat, Shelf, Store, StoreOptions, admin
 
 FORMAT = PageFormat("kv", PART_BYTES, HEADS)
+BATCH_PAGES = 4  # 32 MiB, as the linker commits them
 Actions = dict[str, Callable[[], float]]
 
 
@@ -36,13 +37,20 @@ def open_store(ram: Path, disk: Path, tier_bytes: int) -> Store:
 
 
 def write(shelf: Shelf, keys: list[str], fill: bool = True) -> float:
-    """Seconds from the commit, which checksums, until the pages are on SSD."""
+    """Seconds from the first commit, which checksums, until the pages are on SSD."""
     memory, rng = np.frombuffer(shelf.store.memory, np.uint64), np.random.default_rng()
-    with shelf.reserve(keys, wait_s=60) as reservation:
-        assert (reservation.offsets >= 0).all()
-        for at in reservation.offsets.ravel() // 8 if fill else ():
-            memory[at : at + PART_BYTES // 8] = rng.bit_generator.random_raw(PART_BYTES // 8)
-        return timed(lambda: (reservation.commit(), shelf.store.flush(600)))
+    batches = [
+        shelf.reserve(keys[at : at + BATCH_PAGES], keys[at - 1] if at else None, wait_s=60)
+        for at in range(0, len(keys), BATCH_PAGES)
+    ]
+    offsets = np.concatenate([batch.offsets for batch in batches])
+    assert (offsets >= 0).all()
+    for at in offsets.ravel() // 8 if fill else ():
+        memory[at : at + PART_BYTES // 8] = rng.bit_generator.random_raw(PART_BYTES // 8)
+    before = shelf.store.stats()["disk"].written_bytes
+    elapsed_s = timed(lambda: ([batch.commit() for batch in batches], shelf.store.flush(600)))
+    assert shelf.store.stats()["disk"].written_bytes - before == offsets.size * PART_BYTES
+    return elapsed_s
 
 
 def read(shelf: Shelf, keys: list[str]) -> float:

@@ -24,6 +24,20 @@ class DiskTier::Watched {
   std::multiset<int64_t>::iterator mark_;
 };
 
+int write_record(int folder, const SlabFile& file, uint32_t slot, const Record* record) {
+  Record stored = record ? *record : Record{};
+  if (record) stored.seal(file.generation, slot);
+  const Fd fd = open_in(folder, file.records_name(), O_WRONLY);
+  return fd ? write_all(fd.get(), &stored, sizeof stored, slot * sizeof(Record)) : errno;
+}
+
+int delete_slab(int folder, const SlabFile& file) {
+  for (const std::string& name : {file.records_name(), file.slots_name()}) {
+    if (::unlinkat(folder, name.c_str(), 0) != 0 && errno != ENOENT) return errno;
+  }
+  return 0;
+}
+
 DiskTier::DiskTier(int index_folder, const std::string& index_name, const std::vector<int>& folders,
                    bool direct)
     : table(index_folder, index_name), direct_(direct) {
@@ -77,10 +91,11 @@ ReadResult DiskTier::read(const Kind& kind, Key key, uint32_t first, uint32_t co
   {
     const Watched watched(*this);
     table.header().last_read_ns = now_ns();
-    error = with_data_file(folders_[slab.lane].get(), slab.file.name(), O_RDONLY, [&](int fd) {
-      return read_all(fd, to + first * stride, count * stride,
-                      slab.file.slot_offset(entry.slot) + first * stride);
-    });
+    error =
+        with_data_file(folders_[slab.lane].get(), slab.file.slots_name(), O_RDONLY, [&](int fd) {
+          return read_all(fd, to + first * stride, count * stride,
+                          entry.slot * kind.shape.slot_bytes() + first * stride);
+        });
     table.header().last_read_ns = now_ns();
   }
   bool sound = error == 0;
@@ -162,33 +177,31 @@ DiskTier::Slot DiskTier::claim(const Kind& kind, Record& record, bool used, bool
   return {};
 }
 
-// Writes the record, or erases it when there is none.
 int DiskTier::put_record(uint32_t id, const Record* record) {
-  const Entry& entry = table.entry(id);
-  const Slab& slab = table.slab(entry.slab);
-  Record stored = record ? *record : Record{};
-  if (record) stored.seal(slab.file.generation, entry.slot);
+  const Slab& slab = table.slab(table.entry(id).slab);
   const Watched watched(*this);
-  const Fd fd = open_in(folders_[slab.lane].get(), slab.file.name(), O_WRONLY);
-  return fd ? write_all(fd.get(), &stored, sizeof stored, entry.slot * sizeof(Record)) : errno;
+  return write_record(folders_[slab.lane].get(), slab.file, table.entry(id).slot, record);
 }
 
 int DiskTier::write_slot(uint32_t id, const Record& record, const std::byte* data) {
-  const Entry& entry = table.entry(id);
-  const Slab& slab = table.slab(entry.slab);
+  const uint32_t slot = table.entry(id).slot;
+  const Slab& slab = table.slab(table.entry(id).slab);
+  const uint64_t slot_bytes = slab.file.shape.slot_bytes();
   const int folder = folders_[slab.lane].get();
   const Watched watched(*this);
-  // Whoever writes first makes the file; doing so twice is harmless.
-  const Fd fd = open_in(folder, slab.file.name(), O_WRONLY | O_CREAT);
-  if (!fd) return errno;
-  int error = file_size(fd.get()) < slab.bytes ? reserve_space(fd.get(), slab.bytes) : 0;
-  if (error == 0) error = put_record(id, nullptr);
+  // Whoever writes first makes the files; doing so twice is harmless.
+  const auto grow = [](int fd, uint64_t bytes) {
+    return file_size(fd) < bytes ? reserve_space(fd, bytes) : 0;
+  };
+  const Fd records = open_in(folder, slab.file.records_name(), O_WRONLY | O_CREAT);
+  int error = records ? grow(records.get(), slab.slots * sizeof(Record)) : errno;
+  if (error == 0) error = write_record(folder, slab.file, slot, nullptr);
   if (error != 0) return error;
-  error = with_data_file(folder, slab.file.name(), O_WRONLY, [&](int data_fd) {
-    return write_all(data_fd, data, slab.file.shape.slot_bytes(),
-                     slab.file.slot_offset(entry.slot));
+  error = with_data_file(folder, slab.file.slots_name(), O_WRONLY | O_CREAT, [&](int fd) {
+    const int failed = grow(fd, slab.slots * slot_bytes);
+    return failed != 0 ? failed : write_all(fd, data, slot_bytes, slot * slot_bytes);
   });
-  return error != 0 ? error : put_record(id, &record);
+  return error != 0 ? error : write_record(folder, slab.file, slot, &record);
 }
 
 void DiskTier::write(const Slot& slot, Record record, const std::byte* data) {
@@ -237,10 +250,10 @@ bool DiskTier::delete_dead_slabs() {
       file = slab.file;
       lane = slab.lane;
     }
-    if (const Watched watched(*this);
-        ::unlinkat(folders_[lane].get(), file.name().c_str(), 0) != 0 && errno != ENOENT) {
+    const Watched watched(*this);
+    if (const int error = delete_slab(folders_[lane].get(), file)) {
       ++table.counters.errors;
-      switch_off(errno, false);
+      switch_off(error, false);
       return false;
     }
     const Table::Lock lock(table);

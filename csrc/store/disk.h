@@ -13,8 +13,9 @@ namespace ucm {
 
 enum class ReadResult : uint8_t { kOk, kGone, kCorrupt, kIoError };
 
-// Zeroes the records of slots [begin, end). Returns 0 or an errno.
-int erase_records(int folder, const SlabFile& file, uint32_t begin, uint32_t end);
+// These return 0 or an errno. A null record erases the slot's.
+int write_record(int folder, const SlabFile& file, uint32_t slot, const Record* record);
+int delete_slab(int folder, const SlabFile& file);
 
 class DiskTier {
  public:

@@ -7,14 +7,15 @@
 #include "store/disk.h"
 
 namespace ucm {
+namespace {
 
-int erase_records(int folder, const SlabFile& file, uint32_t begin, uint32_t end) {
-  const std::vector<Record> zeros(end - begin);
-  const Fd fd = open_in(folder, file.name(), O_WRONLY);
-  return fd ? write_all(fd.get(), zeros.data(), zeros.size() * sizeof(Record),
-                        begin * sizeof(Record))
-            : errno;
+void cut_to(int folder, const std::string& name, uint64_t bytes) {
+  const Fd fd = open_or_throw(folder, name, O_WRONLY);
+  if (file_size(fd.get()) > bytes && ::ftruncate(fd.get(), bytes) != 0)
+    throw_errno("cannot shorten " + name);
 }
+
+}  // namespace
 
 void DiskTier::restore(const Survey& survey) {
   // Nobody can join until this returns, so the lock keeps nobody waiting.
@@ -33,16 +34,12 @@ void DiskTier::restore(const Survey& survey) {
         file.newest_us == 0 ? 0 : std::min(file.slots, file.layout.slots_within(room));
     if (slots > 0) slabs[index] = table.restore_slab(file.layout, file.lane, slots);
     if (slabs[index] == kNone) {
-      ::unlinkat(folder, file.layout.name().c_str(), 0);
+      delete_slab(folder, file.layout);
       continue;
     }
-    const uint64_t bytes = file.layout.slot_offset(slots);
-    room -= bytes;
-    if (slots < file.layout.records) erase_records(folder, file.layout, slots, file.layout.records);
-    if (file.bytes > bytes &&
-        ::ftruncate(open_or_throw(folder, file.layout.name(), O_WRONLY).get(), bytes) != 0) {
-      throw_errno("cannot shorten " + file.layout.name());
-    }
+    room -= file.layout.bytes(slots);
+    cut_to(folder, file.layout.records_name(), slots * sizeof(Record));
+    cut_to(folder, file.layout.slots_name(), slots * file.layout.shape.slot_bytes());
   }
 
   // Oldest first, so that the policy sees the pages in the order in which they were last used.

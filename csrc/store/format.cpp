@@ -54,30 +54,24 @@ bool Record::is_sound(uint64_t generation, uint32_t slot) const {
 
 std::optional<SlabFile> SlabFile::parse(const std::string& name) {
   SlabFile file;
-  const int fields = std::sscanf(name.c_str(), "%16" SCNx64 "-%10ux%2ux%7u", &file.generation,
-                                 &file.shape.part_bytes, &file.shape.parts, &file.records);
-  const bool valid = fields == 4 && file.shape.valid() && file.records - 1 < kMaxRecords;
-  if (!valid || file.name() != name) return std::nullopt;
-  return file;
+  const int fields = std::sscanf(name.c_str(), "%16" SCNx64 "-%10ux%2u", &file.generation,
+                                 &file.shape.part_bytes, &file.shape.parts);
+  const bool ours = name == file.slots_name() || name == file.records_name();
+  return fields == 3 && file.shape.valid() && ours ? std::optional(file) : std::nullopt;
 }
 
-SlabFile SlabFile::fitting(Shape shape, uint64_t bytes) {
-  const uint64_t most = bytes / (shape.slot_bytes() + sizeof(Record));
-  SlabFile file{0, shape, static_cast<uint32_t>(std::min<uint64_t>(most, kMaxRecords))};
-  while (file.records > 0 && file.slot_offset(file.records) > bytes) --file.records;
-  return file;
-}
-
-std::string SlabFile::name() const {
-  char text[64];
-  std::snprintf(text, sizeof text, "%016" PRIx64 "-%ux%ux%u.slab", generation, shape.part_bytes,
-                shape.parts, records);
+std::string SlabFile::stem() const {
+  char text[48];
+  std::snprintf(text, sizeof text, "%016" PRIx64 "-%ux%u", generation, shape.part_bytes,
+                shape.parts);
   return text;
 }
 
-uint32_t SlabFile::slots_within(uint64_t bytes) const {
-  if (bytes < slot_offset(0)) return 0;
-  return std::min<uint64_t>(records, (bytes - slot_offset(0)) / shape.slot_bytes());
+uint32_t SlabFile::slots_within(uint64_t room_bytes) const {
+  uint32_t slots =
+      std::min<uint64_t>(room_bytes / (shape.slot_bytes() + sizeof(Record)), kMaxSlots);
+  while (bytes(slots) > room_bytes) --slots;
+  return slots;
 }
 
 }  // namespace ucm

@@ -2,8 +2,9 @@
 //
 // A part, in RAM, on SSD and in the remote tier:
 //   | payload: part_bytes | Trailer: 32 | padding to 4096 (not sent to the remote tier) |
-// A slot is the parts of one page, one after another. A slab file on SSD:
-//   | `records` Records of 64, padded to 4096 | slot 0 | slot 1 | ...
+// A slot is the parts of one page, one after another. A slab on SSD is a file of slots and a file
+// of Records, one for each. They are apart because a buffered write of a record locks its whole
+// file against direct reads and writes.
 #pragma once
 
 #include <bit>
@@ -67,21 +68,25 @@ struct Record {
 };
 static_assert(sizeof(Record) == 64);
 
-// A slab file is described by its name: GENERATION-PARTBYTESxPARTSxRECORDS.slab
+// A slab's files are described by their names: GENERATION-PARTBYTESxPARTS.slab and .records
 struct SlabFile {
-  static constexpr uint32_t kMaxRecords = 1u << 22;
+  static constexpr uint32_t kMaxSlots = 1u << 22;
   uint64_t generation = 0;
   Shape shape;
-  uint32_t records = 0;
 
+  bool operator==(const SlabFile&) const = default;
+  // From the name of either file.
   static std::optional<SlabFile> parse(const std::string& name);
-  // The largest layout that takes at most `bytes`.
-  static SlabFile fitting(Shape shape, uint64_t bytes);
-  std::string name() const;
-  uint64_t slot_offset(uint32_t slot) const {
-    return align_up(uint64_t{records} * sizeof(Record)) + slot * shape.slot_bytes();
+  std::string slots_name() const { return stem() + ".slab"; }
+  std::string records_name() const { return stem() + ".records"; }
+  // What both files take.
+  uint64_t bytes(uint64_t slots) const {
+    return align_up(slots * sizeof(Record)) + slots * shape.slot_bytes();
   }
-  uint32_t slots_within(uint64_t bytes) const;
+  uint32_t slots_within(uint64_t room_bytes) const;
+
+ private:
+  std::string stem() const;
 };
 
 }  // namespace ucm

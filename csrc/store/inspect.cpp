@@ -18,10 +18,10 @@ bool slot_is_sound(const std::byte* slot, const Kind& kind, Key key, uint64_t pa
 
 // A running server may have reused the slot since the survey; that is no fault.
 bool still_recorded(int folder, const SlabFile& layout, const Survey::Page& page) {
-  const Fd fd = open_in(folder, layout.name(), O_RDONLY);
+  const Fd fd = open_in(folder, layout.records_name(), O_RDONLY);
   if (!fd) return errno != ENOENT;
   Record now;
-  if (read_all(fd.get(), &now, sizeof now, page.slot * sizeof(Record)) != 0) return true;
+  if (read_all(fd.get(), &now, sizeof now, page.slot * sizeof(Record)) != 0) return false;
   return std::memcmp(&now, &page.record, sizeof now) == 0;
 }
 
@@ -91,9 +91,8 @@ Checked check_disk(const Survey& survey, const std::vector<int>& folders, size_t
     const uint64_t bytes = kind.shape.slot_bytes();
     const auto read_with = [&](int flags) {
       if (!buffer || buffer->size() < bytes) buffer.emplace(-1, bytes);
-      const Fd fd = open_in(folder, file.layout.name(), flags);
-      return fd &&
-             read_all(fd.get(), buffer->data(), bytes, file.layout.slot_offset(page.slot)) == 0;
+      const Fd fd = open_in(folder, file.layout.slots_name(), flags);
+      return fd && read_all(fd.get(), buffer->data(), bytes, page.slot * bytes) == 0;
     };
     const bool sound = index < recorded &&
                        (read_with(O_RDONLY | O_DIRECT) || read_with(O_RDONLY)) &&
@@ -113,11 +112,9 @@ void repair_disk(const Survey& survey, const std::vector<int>& folders, const Ch
     const Survey::File& file = survey.files[page.file];
     const int folder = folders.at(file.lane);
     disk.drop(survey.kind_of(page), page.record.key);
-    if (page.slot == kNone) {
-      ::unlinkat(folder, file.layout.name().c_str(), 0);
-    } else if (still_recorded(folder, file.layout, page)) {
-      const int error = erase_records(folder, file.layout, page.slot, page.slot + 1);
-      if (error != 0) throw_errno("cannot repair " + file.layout.name(), error);
+    if (!still_recorded(folder, file.layout, page)) continue;
+    if (const int error = write_record(folder, file.layout, page.slot, nullptr)) {
+      throw_errno("cannot repair " + file.layout.records_name(), error);
     }
   }
 }

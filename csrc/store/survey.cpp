@@ -18,9 +18,32 @@ std::vector<SlabFile> list_slabs(int folder) {
   if (!listing) throw_errno("cannot list the SSD folder");
   std::vector<SlabFile> slabs;
   while (const dirent* item = ::readdir(listing.get())) {
-    if (const auto slab = SlabFile::parse(item->d_name)) slabs.push_back(*slab);
+    const auto slab = SlabFile::parse(item->d_name);
+    if (slab && std::ranges::find(slabs, *slab) == slabs.end()) slabs.push_back(*slab);
   }
   return slabs;
+}
+
+// How many whole units a file holds; none if it is missing or not a plain file.
+uint32_t units_in(int folder, const std::string& name, uint64_t unit_bytes) {
+  struct stat status{};
+  if (::fstatat(folder, name.c_str(), &status, AT_SYMLINK_NOFOLLOW) != 0 && errno != ENOENT) {
+    throw_errno("cannot look at " + name);
+  }
+  const uint64_t units = S_ISREG(status.st_mode) ? status.st_size / unit_bytes : 0;
+  return std::min<uint64_t>(units, SlabFile::kMaxSlots);
+}
+
+std::vector<Record> read_records(int folder, const std::string& name) {
+  std::vector<Record> records(units_in(folder, name, sizeof(Record)));
+  if (records.empty()) return {};
+  const Fd fd = open_in(folder, name, O_RDONLY);
+  const int error =
+      fd ? read_all(fd.get(), records.data(), records.size() * sizeof(Record), 0) : errno;
+  if (error == ENOENT || error == ENODATA) return {};
+  // A slab that seems empty is deleted, so a failing disk must not make it seem so.
+  if (error != 0) throw_errno("cannot read " + name, error);
+  return records;
 }
 
 }  // namespace
@@ -28,36 +51,21 @@ std::vector<SlabFile> list_slabs(int folder) {
 Survey::Survey(const std::vector<int>& folders) {
   for (uint32_t lane = 0; lane < folders.size(); ++lane) {
     for (const SlabFile& layout : list_slabs(folders[lane])) {
-      struct stat status{};
-      if (::fstatat(folders[lane], layout.name().c_str(), &status, AT_SYMLINK_NOFOLLOW) != 0)
-        continue;
-      const uint64_t bytes = status.st_size;
-      if (S_ISREG(status.st_mode))
-        files.push_back({layout, lane, layout.slots_within(bytes), bytes, 0});
-    }
-  }
-  uint64_t slots = 0;
-  for (const File& file : files) slots += file.slots;
-  pages.reserve(std::min<uint64_t>(slots, 1 << 22));
-
-  std::vector<Record> records;
-  for (uint32_t index = 0; index < files.size(); ++index) {
-    File& file = files[index];
-    const Fd fd = open_in(folders[file.lane], file.layout.name(), O_RDONLY);
-    if (!fd && errno != ENOENT) throw_errno("cannot open " + file.layout.name());
-    ::posix_fadvise(fd.get(), 0, 0, POSIX_FADV_RANDOM);  // no read-ahead into the slots
-    if (file.bytes > 0 && file.bytes < file.layout.slot_offset(0))
-      damaged.push_back({{}, index, kNone});
-    records.resize(std::min<uint64_t>(file.layout.records, file.bytes / sizeof(Record)));
-    if (read_all(fd.get(), records.data(), records.size() * sizeof(Record), 0) != 0) continue;
-    for (uint32_t slot = 0; slot < records.size(); ++slot) {
-      if (slot >= file.slots || !records[slot].is_sound(file.layout.generation, slot)) {
-        if (records[slot].key || records[slot].checksum != 0)
-          damaged.push_back({records[slot], index, slot});
-        continue;
+      // Records first: beside a running server, a slot is there before its record.
+      const auto records = read_records(folders[lane], layout.records_name());
+      const uint32_t slots =
+          units_in(folders[lane], layout.slots_name(), layout.shape.slot_bytes());
+      const uint32_t index = files.size();
+      File& file = files.emplace_back(File{layout, lane, slots, 0});
+      for (uint32_t slot = 0; slot < records.size(); ++slot) {
+        const Record& record = records[slot];
+        if (slot < slots && record.is_sound(layout.generation, slot)) {
+          pages.push_back({record, index, slot});
+          file.newest_us = std::max(file.newest_us, record.used_us);
+        } else if (record.key || record.checksum != 0) {
+          damaged.push_back({record, index, slot});
+        }
       }
-      pages.push_back({records[slot], index, slot});
-      file.newest_us = std::max(file.newest_us, records[slot].used_us);
     }
   }
 }

@@ -2,6 +2,7 @@
 // safe beside running servers.
 #pragma once
 
+#include <deque>
 #include <vector>
 
 #include "store/format.h"
@@ -12,8 +13,7 @@ struct Survey {
   struct File {
     SlabFile layout;
     uint32_t lane;
-    uint32_t slots;  // that lie within the file
-    uint64_t bytes;
+    uint32_t slots;  // whole ones
     uint64_t newest_us;
   };
   struct Page {
@@ -28,9 +28,8 @@ struct Survey {
   }
 
   std::vector<File> files;
-  std::vector<Page> pages;
-  // Records that are garbled or point past the end of their file. A file that ends within its
-  // records adds one with the slot kNone.
+  std::deque<Page> pages;
+  // Records that are garbled or have no slot.
   std::vector<Page> damaged;
 };
 

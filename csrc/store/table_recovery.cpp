@@ -102,9 +102,8 @@ void Table::rebuild_slabs() {
     const Shape shape = slab.file.shape;
     const bool placed = shape.valid() && slab.lane < std::max(geometry_.lanes, 1u);
     const bool sized =
-        placed &&
-        (geometry_.lanes > 0 ? slab.slots <= std::min(slab.file.records, SlabFile::kMaxRecords)
-                             : slab.slots == geometry_.slab_bytes / shape.slot_bytes());
+        placed && (geometry_.lanes > 0 ? slab.slots <= SlabFile::kMaxSlots
+                                       : slab.slots == geometry_.slab_bytes / shape.slot_bytes());
     const bool active = slab.state == SlabState::kActive && sized &&
                         slab.size_class < Policy::kClasses &&
                         header_->classes[slab.size_class].shape == shape;

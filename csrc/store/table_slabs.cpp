@@ -89,15 +89,14 @@ uint32_t Table::open_slab(uint32_t size_class, uint32_t lane) {
   }
   if (geometry_.lanes == 0) {
     const auto slots = std::min<uint64_t>(geometry_.slab_bytes / own.shape.slot_bytes(), kNone);
-    return activate_slab({0, own.shape, 0}, 0, slots, geometry_.slab_bytes);
+    return activate_slab({0, own.shape}, 0, slots, geometry_.slab_bytes);
   }
   if (header_->growth_paused || lane == header_->crowded_lane) return kNone;
   const uint64_t room = geometry_.data_bytes - std::min(total_bytes, geometry_.data_bytes);
   const uint64_t wanted = std::max(geometry_.slab_bytes, own.shape.slot_bytes() + kAlignment);
-  SlabFile file = SlabFile::fitting(own.shape, std::min(room, wanted));
-  if (file.records == 0) return kNone;
-  file.generation = random_generation();
-  return activate_slab(file, lane, file.records, file.slot_offset(file.records));
+  const SlabFile file{random_generation(), own.shape};
+  const uint32_t slots = file.slots_within(std::min(room, wanted));
+  return slots == 0 ? kNone : activate_slab(file, lane, slots, file.bytes(slots));
 }
 
 uint32_t Table::activate_slab(const SlabFile& file, uint32_t lane, uint32_t slots, uint64_t bytes) {
@@ -255,7 +254,7 @@ uint32_t Table::restore_slab(const SlabFile& file, uint32_t lane, uint32_t slots
   const auto spare = [](const SizeClass& size_class) { return size_class.slabs == 0; };
   if (find_class(file.shape) == kNone && std::ranges::none_of(header_->classes, spare))
     return kNone;
-  return activate_slab(file, lane, slots, file.slot_offset(slots));
+  return activate_slab(file, lane, slots, file.bytes(slots));
 }
 
 uint32_t Table::restore_entry(uint32_t slab, uint32_t slot, const Record& record) {

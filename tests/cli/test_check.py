@@ -49,9 +49,10 @@ def test_a_file_cut_short_fails_until_it_is_repaired(host):
     assert host.json("check")["ok"]
 
 
-def test_garbled_files_fail_until_they_are_repaired(host):
+@pytest.mark.parametrize("files", ["*.slab", "*.records"])
+def test_garbled_files_fail_until_they_are_repaired(host, files):
     host.fill("one", 10)
-    for file in host.ssd.rglob("*.slab"):
+    for file in host.ssd.rglob(files):
         file.write_bytes(b"?" * file.stat().st_size)
     assert not host.json("check", status=1)["ok"]
     host.run("check", "--repair")

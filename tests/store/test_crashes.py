@@ -87,7 +87,7 @@ def test_pages_on_ssd_outlive_kills_and_a_reboot_with_torn_writes(host, disk, lo
     assert torn
     for path, offset, slot_bytes in torn:
         faults.write(path, offset + rng.randrange(slot_bytes // 512) * 512, bytes(512))
-        faults.write(path, rng.randrange(4096), rng.randbytes(8))
+        faults.write(path.with_suffix(".records"), rng.randrange(4096), rng.randbytes(8))
     with open_store(host, disk, size) as store:
         assert restore(store.shelf("kept", FORMATS[0]), keys)[0] == (0, 50, 0)
         for _ in range(500):

@@ -64,7 +64,7 @@ def test_the_documented_layout_reads_a_slab(open_store, disk):
     salt = xxhash.xxh3_128_intdigest(json.dumps([1, "model", "kv", 300]).encode())
     keys = [(xxhash.xxh3_128_intdigest(key.encode()) ^ salt).to_bytes(16, "little") for key in KEYS]
     for slot, (path, offset, _) in enumerate(list(faults.slots(disk))[:3]):
-        record = faults.read(path, 64 * slot, 64)
+        record = faults.read(path.with_suffix(".records"), 64 * slot, 64)
         key, parent, _, tag, first, uses, version, _, check = struct.unpack(
             "<16s16sQIHBBQQ", record
         )

@@ -160,7 +160,7 @@ def test_stores_in_a_newer_format_are_left_untouched(open_store, host, disk):
             folder = folders.private_root(base) / name
             folder.mkdir(parents=True)
             theirs[folder / "folder"] = json.dumps({"magic": "ucm-store", "version": 2})
-            theirs[folder / "index"] = theirs[folder / "0000000000000001-1x1x1.slab"] = "newer"
+            theirs[folder / "index"] = theirs[folder / "0000000000000001-1x1.slab"] = "newer"
     for path, text in theirs.items():
         path.write_text(text)
     with open_store() as store:

@@ -43,10 +43,9 @@ def slabs(disk):
 def slots(disk):
     """(file, offset, size) of every slot, by the documented layout."""
     for path in slabs(disk):
-        part_bytes, parts, records = map(int, path.stem.split("-")[1].split("x"))
+        part_bytes, parts = map(int, path.stem.split("-")[1].split("x"))
         size = -(-(part_bytes + 32) // 4096) * 4096 * parts
-        start = -(-records * 64 // 4096) * 4096
-        for offset in range(start, path.stat().st_size - size + 1, size):
+        for offset in range(0, path.stat().st_size - size + 1, size):
             yield path, offset, size
 
 
@@ -78,11 +77,13 @@ def swap_slots(disk):
 def truncate(disk):
     for path in slabs(disk):
         os.truncate(path, 5000)
+        os.truncate(path.with_suffix(".records"), 100)
 
 
 def delete_files(disk):
     for path in slabs(disk):
         path.unlink()
+        path.with_suffix(".records").unlink()
 
 
 def delete_folder(disk):

@@ -75,10 +75,10 @@ void damage_slabs(FuzzedDataProvider& input, Files& files) {
       scribble(input, name, name.size());
       if (SlabFile::parse(name)) files.emplace(name, bytes);
     }
-    if (kind == 3 &&
-        bytes.size() >= 4 * sizeof(Record)) {  // records that lie under a sound checksum
-      scribble(input, bytes, 4 * sizeof(Record) - 8);
-      for (uint32_t slot = 0; slot < 4; ++slot) {
+    if (kind == 3 && name.ends_with(".records") &&
+        bytes.size() >= 2 * sizeof(Record)) {  // records that lie under a sound checksum
+      scribble(input, bytes, 2 * sizeof(Record) - 8);
+      for (uint32_t slot = 0; slot < 2; ++slot) {
         Record record;
         std::memcpy(&record, &bytes[slot * sizeof record], sizeof record);
         record.seal(SlabFile::parse(name)->generation, slot);
