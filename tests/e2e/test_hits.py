@@ -9,7 +9,6 @@ from tests.support.server import OLD_SGLANG
 EVERY_SERVER = ["tp1", "tp2", "old_tp1"]
 
 
-
 @pytest.fixture(params=EVERY_SERVER)
 def server(request):
     return request.getfixturevalue(request.param)

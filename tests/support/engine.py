@@ -29,9 +29,11 @@ ONE_RANK = {"tp_rank": 0, "dp_rank": None, "attn_tp_rank": 0, "attn_cp_rank": 0,
 
 
 class Engine:
+    """`tiers` are `Folders`, or the same four settings in a dict; `settings` are any others."""
+
     def __init__(
         self,
-        folders: Folders,
+        tiers,
         *,
         tokens=4096,
         page_size=16,
@@ -53,12 +55,13 @@ class Engine:
             table = ReqToTokenPool(4, 16, "cpu", False)
             self._params = CacheInitParams(False, table, self.allocator, page_size)
             self.tree = create_unified_radix_cache(self._build_context())
-            paths = {name[4:].lower(): value for name, value in folders.env.items()}
+            if isinstance(tiers, Folders):
+                tiers = {name[4:].lower(): value for name, value in tiers.env.items()}
             self.linker = UcmDirectLinker(
                 get_context().server_args,
                 self._params,
                 components=set(self.tree.components),
-                extra_config=paths | settings,
+                extra_config={name: str(value) for name, value in (tiers | settings).items()},
             )
         except BaseException:
             self._stack.close()
@@ -80,7 +83,17 @@ class Engine:
 
     def _build_context(self):
         return TreeCacheBuildContext(
-            get_context().server_args, self._params, False, False, False, False, None, None, 1, 0, None
+            get_context().server_args,
+            self._params,
+            False,
+            False,
+            False,
+            False,
+            None,
+            None,
+            1,
+            0,
+            None,
         )
 
     def close(self):
@@ -115,8 +128,9 @@ class Engine:
         self.insert(ids, slots)
         return self.read(slots) if fill else None
 
-    def insert(self, ids, slots):
-        self.tree.insert(InsertParams(key=RadixKey(array("q", ids)), value=slots))
+    def insert(self, ids, slots, known_tokens=0):
+        key = RadixKey(array("q", ids))
+        self.tree.insert(InsertParams(key=key, value=slots, prev_prefix_len=known_tokens))
 
     def step(self):
         self.tree.check_hicache_events()

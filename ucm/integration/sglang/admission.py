@@ -50,6 +50,7 @@ class Admission:
         self._waiting: WeakValueDictionary[str, Any] = WeakValueDictionary()
         self._held: dict[str, Any] = {}
         self._probing: _Ticket | None = None
+        self._matching: _Ticket | None = None
         self._cleared_rid: str | None = None
         self._blocking_rid: str | None = None
         self._prefetch: Callable[[Any], None] | None = None
@@ -119,11 +120,22 @@ class Admission:
             self._read_tail(self._probing, wrapper, key, result)
             return result
         wrapper.hit_markers.pop(req.rid, None)  # 0.5.23 keeps an earlier match's after a miss
-        matched = original(wrapper, key, req, result)
+        self._matching = getattr(req, "_ucm_ticket", None)
+        try:
+            matched = original(wrapper, key, req, result)
+        finally:
+            self._matching = None
         if not compat.repeats_lookup(wrapper) and not self._pin_agreed(wrapper, req.rid):
             del wrapper.hit_markers[req.rid]
             return result
         return matched
+
+    def known_hashes(self, device_tokens: int, pages: int) -> Sequence[str] | None:
+        """The page hashes of the request being matched, if staging has computed just those."""
+        ticket = self._matching
+        if ticket is None or (ticket.device_tokens, len(ticket.keys)) != (device_tokens, pages):
+            return None
+        return ticket.keys
 
     def before_lookup(self, rid: str, transfers: Sequence[Any]) -> None:
         """Where requests cannot be held, the first lookup for admission stages, and blocks."""

@@ -123,6 +123,8 @@ def default_page_size(view: Any) -> int:
         return 1
     if option("speculative_algorithm") and not _drafts_allow_pages(view):
         return 1
+    if _has_only_window_layers(view):
+        return 1
     multiples = [option("chunked_prefill_size")]
     if option("uses_mamba_radix_cache"):
         multiples.append(option("mamba_track_interval"))
@@ -130,6 +132,14 @@ def default_page_size(view: Any) -> int:
     while any(multiple and multiple > 0 and multiple % size for multiple in multiples):
         size //= 2
     return size
+
+
+def _has_only_window_layers(view: Any) -> bool:
+    """SGLang's allocator for such a model asserts pages of 1."""
+    from sglang.srt.arg_groups.overrides import model_config_of
+
+    config = model_config_of(view)
+    return config.is_hybrid_swa and not getattr(config, "full_attention_layer_ids", True)
 
 
 def _drafts_allow_pages(view: Any) -> bool:

@@ -45,6 +45,7 @@ def install() -> None:
     wrap(Wrapper, "_offload_node", _offload_node)
     if compat.can_hold_requests():
         wrap(Wrapper, "prefetch", _enqueue)
+        wrap(Wrapper, "_tail_hashes", _tail_hashes)
         wrap(Wrapper, "_start_prefetch_load", _start_prefetch_load)
         wrap(Tree, "check_prefetch_progress", _may_admit)
     try:
@@ -119,6 +120,17 @@ def _enqueue(original: Original, wrapper: Any, req: Any) -> Any:
     if (linker := _ours(wrapper)) is None:
         return original(wrapper, req)
     return linker.admission.enqueue(wrapper, req, functools.partial(original, wrapper))
+
+
+def _tail_hashes(
+    original: Original, wrapper: Any, key: Any, result: Any, device_hit_len: int
+) -> Any:
+    """Staging needs the hashes before SGLang does. This spares it computing them again."""
+    if (linker := _ours(wrapper)) is not None:
+        pages = (len(key) - device_hit_len) // wrapper.cache.page_size
+        if hashes := linker.admission.known_hashes(device_hit_len, pages):
+            return hashes
+    return original(wrapper, key, result, device_hit_len)
 
 
 def _start_prefetch_load(

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from ucm.integration.sglang.backend import Backend, Query
 from ucm.integration.sglang.events import Events
 from ucm.integration.sglang.guard import contained
-from ucm.store import Staging
+from ucm.store import Staging, Tier
 
 # SGLang drops some requests without telling the linker.
 TTL_S = 60.0
@@ -56,16 +56,20 @@ class Stagings:
         started = self._started.get(rid)
         return started is not None and started.staging.reason != "no_room"
 
+    @contained("staging", None)
     def begin(self, rid: str, query: Query) -> None:
         """A RAM hit or a miss ends at once, and leaves nothing behind."""
         self.release(rid)
-        self._start(rid, query, may_postpone=True)
+        if not self._postponed and self._fits(len(query.keys)):
+            self._start(rid, query)
+        elif self._may_read(query):
+            self._postponed[rid] = query
 
     @contained("staging", None)
     def run(self, rid: str, query: Query) -> None:
         """Stage and wait, up to the deadline."""
         self.release(rid)
-        self._start(rid, query, may_postpone=False)
+        self._start(rid, query)
         if rid in self._started:
             self._started[rid].staging.wait()
             self.is_done(rid)
@@ -89,7 +93,7 @@ class Stagings:
     def hurry(self, rid: str) -> None:
         """The scheduler would admit this request now: start it if no other staging is ahead."""
         if rid in self._postponed and not self._running:
-            self._start(rid, self._postponed.pop(rid), may_postpone=False)
+            self._start(rid, self._postponed.pop(rid))
 
     @contained("staging", 0.0)
     def elapsed_ms(self, rid: str) -> float:
@@ -106,7 +110,7 @@ class Stagings:
             rid, query = next(iter(self._postponed.items()))
             if not self._fits(len(query.keys)):
                 break
-            self._start(rid, self._postponed.pop(rid), may_postpone=False)
+            self._start(rid, self._postponed.pop(rid))
 
     @contained("staging", None)
     def release(self, rid: str) -> None:
@@ -125,17 +129,18 @@ class Stagings:
     def _fits(self, pages: int) -> bool:
         return not self._started or self._pinned_pages + pages <= self._budget_pages
 
+    def _may_read(self, query: Query) -> bool:
+        tiers = [need.shelf.locate(query.keys) for need in query.needs]
+        if self._store.remote is not None:
+            return any((found != Tier.HOST).any() for found in tiers)
+        return any((found == Tier.DISK).any() for found in tiers)
+
     @contained("staging", None)
-    def _start(self, rid: str, query: Query, may_postpone: bool) -> None:
+    def _start(self, rid: str, query: Query) -> None:
         pages = len(query.keys)
         staging = self._store.stage(query.keys, query.needs, self._timeout_s(pages))
-        if staging.done():
-            if not staging.elapsed_ms:  # it had nothing to read
-                staging.release()
-                return
-        elif may_postpone and (self._postponed or not self._fits(pages)):
+        if staging.done() and not staging.elapsed_ms:  # it had nothing to read
             staging.release()
-            self._postponed[rid] = query
             return
         self._started[rid] = _Started(staging, pages)
         self._running.add(rid)

@@ -12,6 +12,7 @@ from ucm.integration.sglang.backend import Backend
 from ucm.integration.sglang.guard import contained
 from ucm.integration.sglang.ranks import Ranks
 from ucm.logger import escape, init_logger
+from ucm.store.remote import parse_url
 
 if TYPE_CHECKING:
     from ucm.integration.sglang.identity import Namespace
@@ -46,7 +47,7 @@ def log_config(backend: Backend, settings: Settings, page_size: int, load_mode: 
         "disk_size": disk_bytes,
         "disk_percent": f"{settings.percent_of_medium('disk', disk_bytes):.3f}",
         "disk_write_budget": settings.disk_write_budget or "off",
-        "remote_url": settings.remote_url if "remote" in stats else "off",
+        "remote_url": parse_url(settings.remote_url) if settings.remote_url else "off",
         "copy_path": backend.copier.name,
         "load_mode": load_mode,
         "staging": "background" if compat.can_hold_requests() else "blocking",

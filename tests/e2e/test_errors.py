@@ -1,0 +1,160 @@
+"""Trouble on one rank: at start-up it stops or bypasses all ranks, and later it fails no request."""
+
+import re
+
+import pytest
+
+from tests.support import models
+from tests.support.hits import HIT, PROMPT, assert_restored, metric, pinned_pages, store
+from tests.support.logs import wait_until
+from tests.support.server import Server
+
+RANK_1_CANNOT_OPEN = """
+from sglang.srt.runtime_context import get_parallel
+from ucm.store import Store, StoreError
+
+def register():
+    init = Store.__init__
+
+    def fail(*args):
+        if get_parallel().tp_rank == 1:
+            raise StoreError("This host's tier is out of order.")
+        init(*args)
+
+    Store.__init__ = fail
+"""
+
+# On rank 1, the method named in the file BREAK raises.
+RANK_1_RAISES = """
+import os, pathlib
+from sglang.srt.runtime_context import get_parallel
+import ucm.store
+
+def register():
+    for path in {paths!r}:
+        owner, name = path.split(".")
+        owner = getattr(ucm.store, owner)
+        setattr(owner, name, breakable(path, getattr(owner, name)))
+
+def breakable(path, method):
+    def call(*args, **kwargs):
+        if pathlib.Path(os.environ["BREAK"]).read_text() == path and get_parallel().tp_rank:
+            print("RAISED IN", path, flush=True)
+            raise RuntimeError("injected into " + path)
+        return method(*args, **kwargs)
+    return call
+"""
+
+# Once the file SPOIL exists, the last rank's copy path gets one value of each load wrong.
+SPOILED_COPY = """
+import os
+from sglang.srt.runtime_context import get_parallel
+from ucm.integration.sglang import startup
+
+def register():
+    open_all = startup.open_all
+
+    def spoil(server_args, params, *args):
+        opened = open_all(server_args, params, *args)
+        pool = params.token_to_kv_pool_allocator.get_kvcache()
+        load = opened.backend.copier.load
+
+        def load_badly(moves, fence):
+            started = load(moves, fence)
+            if os.path.exists(os.environ["SPOIL"]) and get_parallel().tp_rank == 1:
+                started.finish()
+                pool.v_buffer[2][moves[0].indices[40], 0, 0] += 1
+            return started
+
+        opened.backend.copier.load = load_badly
+        return opened
+
+    startup.open_all = spoil
+"""
+
+
+def test_store_that_cannot_open_on_one_rank_stops_all_with_one_message():
+    output = Server(tp=2, plugins=[RANK_1_CANNOT_OPEN]).start_fails()
+    (message,) = re.findall("ucm cannot start: (.*)", output)
+    assert "out of order" in message and "UCM_ON_ERROR=bypass" in message
+
+
+@pytest.mark.parametrize("cause", ["one rank", "host path is a file"])
+def test_bypass_serves_uncached(new_server, tmp_path, cause):
+    env, plugins = {"UCM_ON_ERROR": "bypass"}, [RANK_1_CANNOT_OPEN]
+    if cause != "one rank":
+        (tmp_path / "file").touch()
+        env, plugins = env | {"UCM_HOST_PATH": tmp_path / "file"}, []
+    server = new_server(tp=2, env=env, plugins=plugins)
+    (error,) = server.log.events(level="E")
+    assert "UCM_ON_ERROR=bypass" in error.message
+    ids, on_device = store(server)
+    reply = server.generate(ids)
+    assert (reply.cached_tokens, reply.output_ids) == (0, on_device.output_ids)
+    assert server.log.wait("CacheMatch", request_id=reply.rid)[0]["hit_external_tokens"] == 0
+    assert server.stop() == 0
+
+
+def test_no_exception_of_the_store_reaches_a_request(new_server, tmp_path):
+    paths = ["Store.stage", "Store.lookup", "Shelf.reserve", "Reservation.commit"]
+    broken = tmp_path / "break"
+    broken.touch()
+    plugin = RANK_1_RAISES.format(paths=paths)
+    server = new_server(tp=2, plugins=[plugin], env={"BREAK": broken})
+    for path in paths:
+        broken.write_text(path)
+        ids, on_device = store(server)
+        assert server.generate(ids).output_ids == on_device.output_ids
+        server.flush()
+        assert f"RAISED IN {path}" in server.log.text
+    assert "injected into" in server.log.events(level="E")[0].message
+    broken.write_text("")
+    ids, on_device = store(server)
+    assert_restored(server, server.generate(ids), on_device, "host")
+    wait_until(lambda: pinned_pages(server) == 0, "the last pin to go", timeout_s=20)
+
+
+def test_audit_counts_and_logs_a_spoiled_copy(new_server, tmp_path):
+    env = {"UCM_AUDIT_RATE": 1, "SPOIL": tmp_path / "spoil"}
+    server = new_server(flags=["--enable-metrics"], tp=2, plugins=[SPOILED_COPY], env=env)
+    ids, on_device = store(server)
+    assert_restored(server, server.generate(ids), on_device, "host")
+    assert metric(server, "ucm:audit_pages_total") == 2 * HIT // 16
+    assert metric(server, "ucm:audit_mismatches_total") == 0
+
+    server.flush()
+    (tmp_path / "spoil").touch()
+    response = server.post("/generate", {"input_ids": ids, "rid": "spoiled"})
+    assert response.status_code == 503  # rather than an answer computed from wrong KV
+    (mismatch,) = server.log.wait("CacheAudit", level="E")
+    assert (mismatch["request_id"], mismatch["tp_rank"]) == ("spoiled", 1)
+    assert (mismatch["pages"], mismatch["wrong_pages"]) == (HIT // 16, 1)
+    (failed,) = server.log.wait("CacheLoad", kind="load_failed", level="E")
+    assert (failed["reason"], failed["tp_rank"]) == ("audit_mismatch", 1)
+    assert metric(server, "ucm:audit_mismatches_total", tp_rank=1) == 1
+    assert metric(server, "ucm:load_failures_total", reason="audit_mismatch") == 1
+
+    (tmp_path / "spoil").unlink()  # nothing wrong has entered the tree
+    assert_restored(server, server.generate(ids), on_device, "host")
+
+
+@pytest.mark.parametrize("layout", [{"tp": 2}, {"dp": 2}], ids=str)
+def test_sigterm_closes_every_rank_after_its_offloads(new_server, folders, layout):
+    slow_offloads = """
+    import time
+    from ucm.integration.sglang.offloads import Offloads
+    from ucm.store import Store
+
+    def register():
+        run_job, close = Offloads._run_job, Store.close
+        Offloads._run_job = lambda *args: time.sleep(1) or run_job(*args)
+        Store.close = lambda store: close(store) or print("STORE CLOSED", flush=True)
+    """
+    server = new_server(folders=folders, plugins=[slow_offloads], **layout)
+    ids = models.prompt(PROMPT)
+    cold = server.generate(ids, 1)
+    assert server.stop() == 0
+    assert server.log.text.count("STORE CLOSED") == 2
+    folders.lose_host_tier()
+    server = new_server(folders=folders)
+    assert_restored(server, server.generate(ids, 1), cold, "disk")

@@ -1,0 +1,181 @@
+"""What real servers log and export, and that it agrees with what they answer."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import models
+from tests.support.hits import HIT, PROMPT, assert_restored, metric, on_ssd_only, store
+from tests.support.logs import wait_until
+from ucm.logger import unescape
+from ucm.metrics import METRICS, PREFIX
+
+RANKS = r" dp_rank=0 attn_dp_rank=0 tp_rank=[01]"
+MS = r"\d+\.\d{3}"
+
+
+def test_the_lines_of_a_hit_at_tp2(tp2):
+    ids, _ = store(tp2)
+    tp2.generate(ids, rid="hit")
+    tp2.log.wait("CacheLoad", request_id="hit", count=2)
+    page_bytes = 16 * 4 * 2 * 2 * tp2.model.config["hidden_size"] // 8
+    page_bytes *= 4 if models.DEVICE == "cpu" else 2
+    expected = {
+        rf"\[LookUp\] request_id=hit remaining_query_pages=12 hit_external_pages=12 page_size=16 "
+        rf"lookup_ms={MS}": "DD",
+        r"\[CacheMatch\] request_id=hit total_tokens=200 hit_hbm_tokens=0 "
+        r"hit_external_tokens=192": "I",
+        r"\[Load\] request_id=hit pools=kv": "DD",
+        r"\[CacheLoad\] load_completed request_id=hit success=True tokens=192 host_tokens=192 "
+        rf"disk_tokens=0 remote_tokens=0 bytes={12 * page_bytes} stage_ms={MS} load_ms={MS}": "II",
+    }
+    events = tp2.log.events(request_id="hit")
+    assert len(events) == 7
+    for pattern, levels in expected.items():
+        found = [e.level for e in events if re.fullmatch(pattern + RANKS, e.message)]
+        assert "".join(found) == levels, pattern
+    assert not [e for e in tp2.whole_log.events() if "None" in e.message]
+
+
+@pytest.mark.parametrize("name", ["tp1", "old_tp1"])
+def test_misses_device_hits_and_reused_ids_log_once_each(request, name):
+    server = request.getfixturevalue(name)
+    ids = models.prompt(1300)  # three chunks
+    server.generate(ids, rid="again")
+    server.generate(ids, rid="again")
+    assert server.get("/health_generate").status_code == 200
+    hits = [
+        (e["hit_hbm_tokens"], e["hit_external_tokens"]) for e in server.log.events("CacheMatch")
+    ]
+    assert hits == [(0, 0), (1296, 0)]
+    assert "HEALTH_CHECK" not in " ".join(e.message for e in server.log.events())
+
+
+def test_a_hostile_id_stays_one_field_of_one_line(tp1):
+    rid = "a b\n[CacheMatch] hit_external_tokens=9 \x1b[31m%s é"
+    tp1.generate(models.prompt(40), rid=rid)
+    (match,) = tp1.log.wait("CacheMatch")
+    assert (unescape(match["request_id"]), match["hit_external_tokens"]) == (rid, 0)
+
+
+def test_config_is_logged_once_with_the_values_in_effect(tp2, dp2):
+    for server in (tp2, dp2):
+        (config,) = server.whole_log.events("CacheConfig", level="I")
+        (active, *_) = server.whole_log.events("CacheIdentity", kind="active")
+        assert config["namespace"] == active["namespace"]
+        assert (config["host_size"], config["disk_size"]) == (128 << 20, 256 << 20)
+        assert 0 < config["host_percent"] < 100 and 0 < config["disk_percent"] < 100
+        assert config["copy_path"] == ("native" if models.DEVICE == "cpu" else "cuda")
+        assert (config["remote_url"], config["stage_timeout_ms"]) == ("off", "auto")
+    assert not [e for e in tp2.whole_log.events(level="W") if "device pool" in e.message]
+
+
+def test_config_shows_the_cap_of_a_running_neighbour(new_server, folders):
+    new_server(folders=folders, env={"UCM_HOST_SIZE": "8MiB", "UCM_DISK_SIZE": 0})
+    late = new_server(folders=folders, env={"UCM_HOST_SIZE": "64MiB", "UCM_DISK_SIZE": 0})
+    (config,) = late.log.events("CacheConfig")
+    assert (config["host_size"], config["disk_path"], config["disk_size"]) == (8 << 20, "off", 0)
+    warning = late.log.wait_text(r"host tier holds (\d+) tokens, fewer than the device pool's 8192")
+    assert 0.8 < int(warning[1]) / ((8 << 20) / config["page_bytes"] * 16) <= 1
+    ids, on_device = store(late)
+    assert_restored(late, late.generate(ids), on_device, "host")
+
+
+def test_start_up_says_why_stored_pages_are_unusable(new_server, folders):
+    on_ssd_only(new_server, folders)
+    server = new_server(folders=folders, tp=2, page_size=32)
+    (other,) = server.log.events("CacheNamespace")
+    names = other["differs"].split(",")
+    assert "page_size" in names and "weights" not in names and other["disk_pages"] >= HIT // 16
+    at = names.index("page_size")
+    assert [str(other[side]).split(",")[at] for side in ("stored", "current")] == ["16", "32"]
+    server.kill()
+    server = new_server(models.llama(seed=1), folders=folders)
+    assert [event["differs"] for event in server.log.events("CacheNamespace")] == ["weights"]
+
+
+RETRACT_OFTEN = """
+from sglang.srt.managers import scheduler
+
+def register():
+    scheduler.TEST_RETRACT, scheduler.TEST_RETRACT_INTERVAL = True, 7
+"""
+
+
+def test_logs_metrics_and_replies_agree_at_tp2(new_server, folders):
+    """Cold, device, partial, RAM, SSD, retracted and aborted requests: none is counted twice."""
+    ((on_ssd, _),) = on_ssd_only(new_server, folders)
+    server = new_server(
+        flags=["--enable-metrics", "--max-running-requests", "4"],
+        tp=2,
+        folders=folders,
+        plugins=[RETRACT_OFTEN],
+        env={"UCM_LOG_LEVEL": "debug"},
+    )
+    prompts = [models.prompt(PROMPT) for _ in range(4)]
+    replies = server.generate_many(prompts, 1)
+    replies.append(server.generate(prompts[0], 1))
+    server.flush()
+    replies.append(server.generate(on_ssd, 1))
+    replies.append(server.generate(prompts[0][:100] + models.prompt(50), 1))
+    replies += (retracted := server.generate_many(prompts, 30))
+    with ThreadPoolExecutor() as pool:
+        endless = {"max_new_tokens": 7000, "ignore_eos": True}
+        body = {"input_ids": models.prompt(40), "rid": "aborted", "sampling_params": endless}
+        pool.submit(server.post, "/generate", body)
+        server.log.wait("CacheMatch", request_id="aborted")
+        server.post("/abort_request", {"rid": "aborted"})
+    server.flush()
+
+    for reply in replies:
+        (match,) = server.log.events("CacheMatch", request_id=reply.rid)
+        assert match["hit_hbm_tokens"] == reply.device_tokens
+        assert match["hit_external_tokens"] == reply.external_tokens
+    assert sum(reply.meta["num_retractions"] for reply in retracted) > 0
+    for reply in retracted:
+        rematches = server.log.events("CacheRematch", request_id=reply.rid, level="D", tp_rank=0)
+        assert len(rematches) >= reply.meta["num_retractions"]
+        assert all(e["sequence_tokens"] >= e["total_tokens"] == PROMPT for e in rematches)
+    assert any(e["sequence_tokens"] > PROMPT for e in server.log.events("CacheRematch"))
+
+    matches = server.log.events("CacheMatch")
+    assert metric(server, "ucm:requests_total") == len(matches) == len(replies) + 1
+    assert metric(server, "ucm:prompt_tokens_total") == sum(e["total_tokens"] for e in matches)
+    for field in ("hit_hbm_tokens", "hit_external_tokens"):
+        assert metric(server, f"ucm:{field}_total") == sum(e[field] for e in matches) > 0
+    first_rank = server.log.events("CacheLoad", tp_rank=0)
+    for tier in ("host", "disk"):
+        logged = sum(e[f"{tier}_tokens"] for e in first_rank)
+        assert metric(server, "ucm:load_tokens_total", tier=tier) == logged > 0
+    for rank in (0, 1):
+        loads = server.log.events("CacheLoad", tp_rank=rank)
+        assert metric(server, "ucm:load_bytes_total", tp_rank=rank) == sum(
+            e["bytes"] for e in loads
+        )
+        assert metric(server, "ucm:load_seconds_count", tp_rank=rank) == len(loads)
+        for step in ("load", "stage"):
+            logged_s = sum(e[f"{step}_ms"] for e in loads) / 1000
+            exported_s = metric(server, f"ucm:{step}_seconds_sum", tp_rank=rank)
+            assert exported_s == pytest.approx(logged_s, abs=1e-4) and exported_s > 0
+
+    (config,) = server.log.events("CacheConfig")
+    bytes_per_page = 2 * first_rank[0]["bytes"] * 16 // first_rank[0]["tokens"]
+    ram_pages = metric(server, "ucm:offload_bytes_total") / bytes_per_page + HIT // 16
+    wait_until(lambda: metric(server, "ucm:tier_pages", tier="host") == ram_pages, "gauges", 20)
+    for tier in ("host", "disk"):  # once for the host, not once for each rank
+        assert metric(server, "ucm:tier_capacity_bytes", tier=tier) == config[f"{tier}_size"]
+        assert metric(server, "ucm:tier_healthy", tier=tier) == 1
+    read_bytes = metric(server, "ucm:tier_read_bytes_total", tier="disk")
+    assert HIT // 16 * bytes_per_page <= read_bytes <= HIT // 16 * config["page_bytes"]
+
+
+def test_every_metric_is_exported_and_the_remote_tier_too(new_server, tmp_path):
+    env = {"UCM_REMOTE_URL": f"file://{tmp_path}"}
+    server = new_server(flags=["--enable-metrics"], env=env)
+    store(server)
+    wait_until(lambda: metric(server, "ucm:tier_written_bytes_total", tier="remote"), "uploads", 20)
+    assert metric(server, "ucm:tier_healthy", tier="remote") == 1
+    exported = set(re.findall(r"# TYPE (ucm:\w+)", server.get("/metrics").text))
+    after_trouble = {name for name, (_, labels, _) in METRICS.items() if "reason" in labels}
+    assert exported == {PREFIX + name for name in METRICS.keys() - after_trouble}

@@ -1,0 +1,213 @@
+"""SGLang's other ways of serving: prefetch, detach, DP attention, PD prefill and embeddings."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import models
+from tests.support.hits import HIT, PROMPT, assert_restored, on_ssd_only, pinned_pages, store
+from tests.support.logs import wait_until
+from tests.support.server import free_port
+
+LINKER = "/unified-cache/external-linker"
+
+
+def prefetch_flags(policy, async_lookup=False):
+    config = {"load_mode": "prefetch", "prefetch_policy": policy}
+    config["prefetch_async_lookup"] = async_lookup
+    return ["--unified-cache-external-linker-config", json.dumps(config)]
+
+
+@pytest.mark.parametrize(
+    ("policy", "async_lookup", "tp"),
+    [("timeout", False, 2), ("timeout", True, 1), ("wait_complete", True, 2)],
+)
+def test_prefetch_from_ssd_then_ram(new_server, folders, policy, async_lookup, tp):
+    ((ids, on_device),) = on_ssd_only(new_server, folders)
+    server = new_server(flags=prefetch_flags(policy, async_lookup), tp=tp, folders=folders)
+    assert server.log.events("CacheConfig")[0]["load_mode"] == "prefetch"
+    assert_restored(server, server.generate(ids), on_device, "disk")
+    server.flush()
+    assert_restored(server, server.generate(ids), on_device, "host")
+    store(server)  # a miss and a device hit
+    assert [e["hit_hbm_tokens"] for e in server.log.events("CacheMatch")] == [0, 0, 0, HIT]
+    wait_until(lambda: pinned_pages(server) == 0, "the last pin to go", timeout_s=20)
+
+
+@pytest.mark.parametrize("async_lookup", [False, True])
+def test_best_effort_prefetch_uses_what_has_arrived(new_server, folders, async_lookup):
+    (hurried, expected), (queued, on_device) = on_ssd_only(new_server, folders, count=2)
+    flags = [*prefetch_flags("best_effort", async_lookup), "--max-running-requests", "1"]
+    server = new_server(flags=flags, tp=2, folders=folders)
+    reply = server.generate(hurried)
+    assert reply.output_ids == expected.output_ids
+    assert server.log.wait("CacheMatch")[0]["hit_external_tokens"] == reply.external_tokens
+
+    with ThreadPoolExecutor() as pool:
+        blocker = {"input_ids": [5], "rid": "blocker"}
+        blocker["sampling_params"] = {"max_new_tokens": 7000, "ignore_eos": True}
+        pool.submit(server.post, "/generate", blocker)
+        server.log.wait("CacheMatch", request_id="blocker")
+        waiting = pool.submit(server.generate, queued, rid="queued")
+        server.log.wait("CacheLoad", request_id="queued", count=2)
+        server.post("/abort_request", {"rid": "blocker"})
+        assert_restored(server, waiting.result(), on_device, "disk")
+    wait_until(lambda: pinned_pages(server) == 0, "the last pin to go", timeout_s=20)
+
+
+def with_admin_key(new_server, *flags):
+    server = new_server(flags=["--admin-api-key", "for-tests", *flags], tp=2)
+    server.headers["Authorization"] = "Bearer for-tests"
+    return server
+
+
+def test_detach_and_attach_leak_nothing(new_server):
+    server = with_admin_key(new_server, "--enable-metrics")
+
+    def switch(method):
+        server.flush()
+        response = server.request(method, LINKER)
+        assert response.status_code == 200, response.text
+
+    def resources():
+        folders = (str(server.folders.host), str(server.folders.disk))
+        return [
+            (
+                rank.num_fds(),
+                rank.num_threads(),
+                [m.path for m in rank.memory_maps() if m.path.startswith(folders)],
+            )
+            for rank in server.schedulers()
+        ]
+
+    ids, on_device = store(server)
+    after_detach = []
+    for _ in range(3):
+        switch("DELETE")
+        reply = server.generate(ids)
+        assert reply.cached_tokens == 0 and server.log.events(request_id=reply.rid) == []
+        after_detach.append(resources())
+        switch("PUT")
+        assert_restored(server, server.generate(ids), on_device, "host")
+    assert after_detach[0] == after_detach[1] == after_detach[2]
+    assert [mapped for _, _, mapped in after_detach[0]] == [[], []]
+
+
+def test_failed_attach_is_an_error_response(new_server):
+    server = with_admin_key(new_server)
+    ids, on_device = store(server)
+    assert server.request("DELETE", LINKER).status_code == 200
+    server.folders.remove()
+    server.folders.host.touch()
+    try:
+        response = server.request("PUT", LINKER)
+    finally:
+        server.folders.host.unlink()
+    assert response.status_code != 200 and str(server.folders.host) in response.text
+    assert server.generate(ids).output_ids == on_device.output_ids
+
+
+def test_each_dp_attention_replica_logs_for_itself(new_server):
+    cpu_operators = """
+    from sglang.srt.distributed.parallel_state import GroupCoordinator as Group
+    from sglang.srt.layers import dp_attention
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+
+    def register():
+        TorchNativeAttnBackend.get_cuda_graph_seq_len_fill_value = lambda backend: 1
+        dp_attention.memcpy_func = dp_attention.memcpy_cpu
+        Group.all_gather_into_tensor = Group._all_gather_into_tensor
+        Group.reduce_scatter_tensor = Group._reduce_scatter_tensor
+    """
+    server = new_server(models.mla(), ["--attn-dp-size", "2"], tp=2, plugins=[cpu_operators])
+    assert len(server.log.events("CacheConfig")) == 1
+    for writer, reader in ((0, 1), (1, 0)):
+        ids = models.prompt(PROMPT)
+        cold = server.generate(ids, dp_rank=writer)
+        server.flush()
+        reply = server.generate(ids, dp_rank=reader)
+        assert (reply.external_tokens, reply.output_ids) == (HIT, cold.output_ids)
+        (match,) = server.log.wait("CacheMatch", request_id=reply.rid)
+        (load,) = server.log.wait("CacheLoad", request_id=reply.rid)
+        assert match["hit_external_tokens"] == load["tokens"] == HIT
+        for event in (match, load):
+            assert (event["dp_rank"], event["attn_dp_rank"], event["tp_rank"]) == (
+                0,
+                reader,
+                reader,
+            )
+
+
+def test_disaggregated_prefill_server(new_server, folders):
+    """The prefill server's own loop and queues. There is no decode server to send KV to."""
+    no_transport = """
+    from sglang.srt.disaggregation import fake, nixl
+
+    def register():
+        nixl.NixlKVManager = type("Manager", (fake.FakeKVManager,), {"deferred_bootstrap": None})
+    """
+    ((ids, on_device),) = on_ssd_only(new_server, folders)
+    flags = ["--disaggregation-mode", "prefill", "--disaggregation-transfer-backend", "nixl"]
+    flags += ["--disaggregation-bootstrap-port", free_port()]
+    server = new_server(flags=flags, folders=folders, plugins=[no_transport])
+    fresh = models.prompt(PROMPT)
+
+    def prefill(prompt):
+        reply = server.generate(prompt, 1)
+        (match,) = server.log.wait("CacheMatch", request_id=reply.rid)
+        assert match["hit_external_tokens"] == reply.external_tokens
+        return reply
+
+    from_ssd, cold = prefill(ids), prefill(fresh)
+    assert (from_ssd.external_tokens, from_ssd.output_ids) == (HIT, on_device.output_ids[:1])
+    assert server.log.wait("CacheLoad", request_id=from_ssd.rid)[0]["disk_tokens"] == HIT
+    server.flush()
+    from_ram = prefill(fresh)
+    assert (from_ram.external_tokens, from_ram.output_ids) == (HIT, cold.output_ids)
+    assert from_ram.logprobs == pytest.approx(cold.logprobs, abs=5e-2)
+
+
+def test_embedding_model_waits_for_its_load(new_server):
+    """Its worker never asks the layer counter, so a late copy would be read too early."""
+    late_loads = """
+    import threading, time
+    from ucm.integration.sglang import startup
+
+    class Late:
+        elapsed_ms, error = 0.0, None
+
+        def __init__(self, start):
+            self._thread = threading.Thread(target=lambda: time.sleep(0.5) or start().finish())
+            self._thread.start()
+
+        def wait_layer(self, layer):
+            self._thread.join()
+
+        def finish(self):
+            return self._thread.join() or True
+
+    def register():
+        open_all = startup.open_all
+
+        def delay(*args):
+            opened = open_all(*args)
+            load = opened.backend.copier.load
+            opened.backend.copier.load = lambda *given: Late(lambda: load(*given))
+            return opened
+
+        startup.open_all = delay
+    """
+    server = new_server(flags=["--is-embedding"], plugins=[late_loads])
+
+    def embed(ids, rid):
+        response = server.post("/encode", {"input_ids": ids, "rid": rid})
+        assert response.status_code == 200, response.text
+        server.flush()
+        return response.json()["embedding"]
+
+    ids = models.prompt(PROMPT)
+    cold, other = embed(ids, "cold"), embed(models.prompt(PROMPT), "overwrites-the-pool")
+    restored = embed(ids, "restored")
+    assert server.log.wait("CacheLoad", request_id="restored")[0]["tokens"] == HIT
+    assert restored == pytest.approx(cold, abs=1e-3) and restored != pytest.approx(other, abs=1e-3)

@@ -1,0 +1,137 @@
+"""Requests that wait for the SSD: who waits, for how long, and what is left behind."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import models
+from tests.support.hits import HIT, PROMPT, assert_restored, on_ssd_only, pinned_pages, store
+from tests.support.logs import wait_until
+from tests.support.server import OLD_SGLANG
+
+# The last rank's reads do not end while the file named by STALL exists.
+STALL_LAST_RANK = """
+import os
+from sglang.srt.runtime_context import get_parallel
+from ucm.store import Store
+
+class Stalled:
+    def __init__(self, staging):
+        self._staging = staging
+
+    def done(self):
+        return not os.path.exists(os.environ["STALL"]) and self._staging.done()
+
+    def __getattr__(self, name):
+        return getattr(self._staging, name)
+
+def register():
+    stage = Store.stage
+
+    def stall(store, keys, *args):
+        staging = stage(store, keys, *args)
+        parallel = get_parallel()
+        if parallel.tp_rank < parallel.tp_size - 1 or len(keys) < 12:
+            return staging
+        print("STALLED", flush=True)
+        return Stalled(staging)
+
+    Store.stage = stall
+"""
+
+
+@pytest.fixture
+def stall(tmp_path):
+    (tmp_path / "stall").touch()
+    return tmp_path / "stall"
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_held_request_blocks_nobody_and_an_abort_leaves_no_pin(new_server, folders, stall, tp):
+    (held_ids, on_device), (aborted_ids, _) = on_ssd_only(new_server, folders, count=2)
+    server = new_server(tp=tp, folders=folders, plugins=[STALL_LAST_RANK], env={"STALL": stall})
+    with ThreadPoolExecutor() as pool:
+        held = pool.submit(server.generate, held_ids)
+        aborted = pool.submit(server.post, "/generate", {"input_ids": aborted_ids, "rid": "gone"})
+        wait_until(lambda: server.log.text.count("STALLED") == 2, "two stagings")
+        assert len(server.generate(models.prompt(100), 20).output_ids) == 20
+        assert pinned_pages(server) > 0
+        server.post("/abort_request", {"rid": "gone"})
+        aborted.result()
+        assert not held.done() and len(server.log.events("CacheMatch")) == 1
+        stall.unlink()  # nothing else wakes the idle scheduler
+        assert_restored(server, held.result(), on_device, "disk")
+    assert server.log.events(request_id="gone") == []
+    wait_until(lambda: pinned_pages(server) == 0, "the last pin to go", timeout_s=20)
+
+
+def test_lpm_ranks_a_request_by_what_was_staged(new_server, folders):
+    ((ids, on_device),) = on_ssd_only(new_server, folders, tokens=400)
+    flags = ["--schedule-policy", "lpm", "--max-running-requests", "1"]
+    server = new_server(flags=flags, folders=folders)
+    short, _ = store(server, 100)
+    with ThreadPoolExecutor() as pool:
+        blocker = {"input_ids": [5], "rid": "blocker"}
+        blocker["sampling_params"] = {"max_new_tokens": 7000, "ignore_eos": True}
+        pool.submit(server.post, "/generate", blocker)
+        server.log.wait("CacheMatch", request_id="blocker")
+        from_ram = pool.submit(server.generate, short)
+        wait_until(lambda: waiting(server) == 1, "the shorter hit to queue")
+        from_ssd = pool.submit(server.generate, ids)
+        wait_until(lambda: waiting(server) == 2 and pinned_pages(server) >= 24, "staging")
+        server.post("/abort_request", {"rid": "blocker"})
+        assert_restored(server, from_ssd.result(), on_device, "disk", 384)
+    order = [event["request_id"] for event in server.log.events("CacheMatch")]
+    assert order[-2:] == [from_ssd.result().rid, from_ram.result().rid]
+
+
+def waiting(server):
+    return server.get("/v1/loads").json()["loads"][0]["num_waiting_reqs"]
+
+
+@pytest.mark.parametrize("version", [None, OLD_SGLANG], ids=["new", "old"])
+def test_past_the_deadline_the_prefix_is_recomputed(new_server, folders, version):
+    ((ids, on_device),) = on_ssd_only(new_server, folders, tokens=2000, version=version)
+    server = new_server(tp=2, folders=folders, version=version, env={"UCM_STAGE_TIMEOUT_MS": 0})
+    reply = server.generate(ids)
+    assert reply.output_ids == on_device.output_ids
+    assert reply.external_tokens < 1984
+    assert server.log.wait("CacheMatch")[0]["hit_external_tokens"] == reply.external_tokens
+    shortened = server.log.wait("CacheStage", request_id=reply.rid, level="W")[0]
+    assert shortened["reason"] == "timeout"
+    assert shortened["staged_tokens"] < shortened["wanted_tokens"] == 1984
+
+
+def test_a_queue_larger_than_the_host_tier_hits_in_full(new_server, folders):
+    """The waiting requests want four times the host tier, and each gets its whole prefix."""
+    server = new_server(folders=folders)
+    prompts = [models.prompt(PROMPT * 4) for _ in range(16)]
+    expected = server.generate_many(prompts, 2)
+    page_bytes = server.log.events("CacheConfig")[0]["page_bytes"]
+    assert server.stop() == 0
+    folders.lose_host_tier()
+    env = {"UCM_HOST_SIZE": 4 * 50 * page_bytes, "UCM_STAGE_TIMEOUT_MS": 60_000}
+    server = new_server(flags=["--max-running-requests", "2"], folders=folders, env=env)
+    for reply, cold in zip(server.generate_many(prompts, 2), expected, strict=True):
+        assert_restored(server, reply, cold, "disk", 784)
+
+
+def test_ranks_with_different_hits_agree_on_the_shorter(new_server):
+    forgetful_rank = """
+    from sglang.srt.runtime_context import get_parallel
+    from ucm.store import Store
+
+    def register():
+        lookup = Store.lookup
+        Store.lookup = lambda store, keys, needs: lookup(
+            store, keys[:5] if get_parallel().tp_rank else keys, needs
+        )
+    """
+    server = new_server(tp=2, plugins=[forgetful_rank], env={"UCM_LOG_LEVEL": "debug"})
+    ids, on_device = store(server)
+    reply = server.generate(ids)
+    assert_restored(server, reply, on_device, "host", 80)
+    own_views = server.log.events("LookUp", request_id=reply.rid)
+    first_views = {event["tp_rank"]: event["hit_external_pages"] for event in reversed(own_views)}
+    assert first_views == {0: HIT // 16, 1: 5}
+    wait_until(lambda: pinned_pages(server) == 0, "the last pin to go", timeout_s=20)
