@@ -90,7 +90,9 @@ def staging(tp: int, size_bytes: int, runs: int) -> Row:
         store.prefault()
         shelf = store.shelf("bench", fmt)
         upload(shelf, keys)
-        read = partial(ask, client, "read", [KEY_PREFIX + name for name in shelf.object_names(keys)])
+        read = partial(
+            ask, client, "read", [KEY_PREFIX + name for name in shelf.object_names(keys)]
+        )
         raw = {
             f"batch_get_into, {threads} x {min(batch, len(keys) * fmt.parts)} objects": partial(
                 read, fmt.stored_bytes, batch, threads

@@ -9,8 +9,8 @@ import itertools
 import os
 import secrets
 import socket
-import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ucm.store.remote.backend import Read, RemoteError, Usage, Written
@@ -27,6 +27,7 @@ _ERROR_NAMES = {
     -900: "the master does not answer",
 }
 _CANARY_BYTES = 4096
+_SPINNER_NICENESS = 10
 
 
 class MooncakeBackend:
@@ -44,8 +45,8 @@ class MooncakeBackend:
         self._timeout_s = timeout_s
         self._memory = memory  # keeps it mapped
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-        # A call spins a core while it waits, and a second one at once only slows the transport.
-        self._reading = threading.Lock()
+        # A transfer's caller spins until it ends, so it gives way to threads with work to do.
+        self._transfers = ThreadPoolExecutor(initializer=os.nice, initargs=(_SPINNER_NICENESS,))
         self._canary = ctypes.create_string_buffer(_CANARY_BYTES)
 
     def connect(self, anchor: str, create: bool) -> str:
@@ -90,8 +91,7 @@ class MooncakeBackend:
 
     def read(self, names: Sequence[str], offsets: Sequence[int], size: int) -> list[Read]:
         arguments = _keys(names), *self._place(offsets, size)
-        with self._reading:
-            codes = self._client.batch_get_into(*arguments)
+        codes = self._transfers.submit(self._client.batch_get_into, *arguments).result()
         _require(codes, _BUFFER_TOO_SMALL, *_ABSENT)
         return [
             Read.DONE if code == size else Read.MISSING if code in _ABSENT else Read.SPOILED
@@ -104,7 +104,8 @@ class MooncakeBackend:
 
     def write(self, names: Sequence[str], offsets: Sequence[int], size: int) -> Written:
         """The master gives a key to one writer, so ranks with equal bytes send them once."""
-        codes = self._client.batch_put_from(_keys(names), *self._place(offsets, size))
+        arguments = _keys(names), *self._place(offsets, size)
+        codes = self._transfers.submit(self._client.batch_put_from, *arguments).result()
         _require(codes, _NO_SPACE)
         refused = codes.count(_NO_SPACE)
         reason = "Mooncake is full, or has no storage node" if refused else ""

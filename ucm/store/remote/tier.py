@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 logger = init_logger(__name__)
 
 _ASKERS = 4
-# Mooncake reads one batch at a time: a second thread checksums the last one meanwhile.
+# Each of Mooncake's transfers spins a core. Two at once hide the checksums and round trips.
 _MOONCAKE_READERS = 2
 _FOLDER_READERS = 4
 _MAX_WAITING_QUESTIONS = 4096
