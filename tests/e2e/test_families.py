@@ -9,6 +9,7 @@ from tests.support.server import OLD_SGLANG
 TOKENS = 200
 # Recurrent state is kept every 64 tokens, and the others in pages of 16.
 RESTORED = 192
+PREFETCH = ["--unified-cache-external-linker-config", '{"load_mode": "prefetch"}']
 WINDOWS_ONLY = {"layer_types": ["sliding_attention"] * 4}
 
 
@@ -17,10 +18,10 @@ WINDOWS_ONLY = {"layer_types": ["sliding_attention"] * 4}
     [
         ("mla", 1, None),
         ("mla", 1, OLD_SGLANG),
-        ("sliding_window", 1, None),
+        pytest.param("sliding_window", 1, None, marks=pytest.mark.long),
         ("sliding_window", 2, None),
         ("sliding_window", 1, OLD_SGLANG),
-        ("mamba", 1, None),
+        pytest.param("mamba", 1, None, marks=pytest.mark.long),
         ("mamba", 2, None),
         ("mamba", 1, OLD_SGLANG),
     ],
@@ -43,11 +44,13 @@ def test_the_answer_is_the_same_from_ram_and_from_ssd(new_server, family, tp, ve
     [
         ("mamba", {"layer_types": ["mamba"] * 4}, []),
         ("sliding_window", WINDOWS_ONLY, ["--disable-hybrid-swa-memory"]),
+        ("mamba", {}, PREFETCH),
+        ("sliding_window", {}, PREFETCH),
         ("llama", {}, ["--kv-cache-dtype", "fp8_e4m3"]),
     ],
-    ids=["no attention at all", "windows in a plain pool", "fp8"],
+    ids=["no attention at all", "windows in a plain pool", "state ahead", "window ahead", "fp8"],
 )
-def test_variants_of_those_pools(new_server, family, config, flags):
+def test_variants_of_those_pools_and_of_the_load_mode(new_server, family, config, flags):
     server = new_server(getattr(models, family)(**config), flags)
     ids = models.prompt(TOKENS, seed=1)
     server.generate(ids)
@@ -112,22 +115,6 @@ def test_the_answer_changes_if_one_buffer_is_left_out(new_server, family, source
     restored = server.generate(ids)
     assert restored.external_tokens == RESTORED
     assert restored.logprobs != pytest.approx(cold.logprobs, abs=1e-3)
-
-
-UNKNOWN_POOL = """
-def register():
-    from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
-
-    class NextYearsPool(MHATokenToKVPool):
-        pass
-
-    MHATokenToKVPool.__new__ = lambda *_, **__: object.__new__(NextYearsPool)
-"""
-
-
-def test_an_unknown_pool_stops_start_up_by_name(new_server):
-    output = new_server(plugins=[UNKNOWN_POOL], start=False).start_fails()
-    assert "ucm does not support SGLang's KV pool NextYearsPool" in output
 
 
 def test_a_pool_of_windows_only_stops_start_up_with_the_way_out(new_server):

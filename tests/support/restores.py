@@ -20,12 +20,14 @@ def reboot(server):
     server.flush()
     server.stop()
     server.folders.lose_host_tier()
+    # A busy test machine must not turn a hit into a missed deadline.
+    server.env.setdefault("UCM_STAGE_TIMEOUT_MS", 60_000)
     server.start()
 
 
 def assert_same_answer(server, reply, reference, ranks=None, **tokens_by_tier):
     """`reply` equals `reference`, and each rank restored `tokens_by_tier` for it."""
-    both = f"\n{reply}\n{reference}"
+    both = f"\n{reply.details} {reply.logprobs}\n{reference.logprobs}\n{server.log.tail(15)}"
     assert reply.external_tokens == sum(tokens_by_tier.values()) > 0, f"{tokens_by_tier}{both}"
     assert reply.output_ids == reference.output_ids, both
     assert reply.logprobs == pytest.approx(reference.logprobs, abs=TOLERANCE), both

@@ -22,7 +22,7 @@ def refusal(model):
 
 def disguise(pool):
     """Make `pool` an instance of a subclass that ucm has never seen."""
-    pool.__class__ = type("NextYearsPool", (type(pool),), {})
+    pool.__class__ = type("NextYearsPool", (type(pool),), {"__module__": type(pool).__module__})
 
 
 @pytest.mark.parametrize(

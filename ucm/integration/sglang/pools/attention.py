@@ -6,13 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sglang.srt.layers.attention.dsa.utils import aiter_can_use_preshuffle_paged_mqa
-from sglang.srt.mem_cache import memory_pool
-from sglang.srt.mem_cache.index_key_cache import IndexKeyCache
-from sglang.srt.mem_cache.minimax_m3_nvfp4_pool import MiniMaxM3Nvfp4KVPool
-from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
-
-from ucm.integration.sglang.pools.base import FIRST_LAYER, KV, WINDOW, UnsupportedPool
+from ucm.integration.sglang.pools.base import FIRST_LAYER, KV, WINDOW, UnsupportedPool, sglang_class
 from ucm.integration.sglang.pools.coverage import check_covered
 from ucm.integration.sglang.pools.parts import Topology
 from ucm.integration.sglang.pools.region import Region, dtype_name
@@ -41,7 +35,7 @@ def attention_regions(pool: Any, place: Place) -> list[Region]:
     The type must match exactly: SGLang's FP4, layer-split, sparse and no-op pools derive from the
     plain ones, and keep their bytes elsewhere or have more of them.
     """
-    reader = _READERS.get(type(pool))
+    reader = _READERS.get(sglang_class(pool))
     if reader is None:
         raise UnsupportedPool(f"SGLang's KV pool {type(pool).__name__}", _way_out(pool))
     if pool.page_size != place.page_size:
@@ -100,7 +94,9 @@ def _mla(pool: Any, place: Place) -> Iterator[Region]:
 
 
 def _dsa(pool: Any, place: Place) -> Iterator[Region]:
-    if type(pool.index_key_cache) is not IndexKeyCache:
+    from sglang.srt.layers.attention.dsa.utils import aiter_can_use_preshuffle_paged_mqa
+
+    if sglang_class(pool.index_key_cache) != "IndexKeyCache":
         raise UnsupportedPool(f"the DSA index keys of {type(pool.index_key_cache).__name__}")
     yield from _mla(pool, place)
     # AMD's kernels may shuffle the bytes within a page.
@@ -138,12 +134,12 @@ def _minimax_nvfp4(pool: Any, place: Place) -> Iterator[Region]:
         yield Region("index keys nvfp4", row, layer, place.source, split, rows_are_pages=True)
 
 
-_READERS: dict[type, Callable[[Any, Place], Iterator[Region]]] = {
-    memory_pool.MHATokenToKVPool: _mha,
-    memory_pool.MHATokenToKVPoolMXFP8: _mxfp8,
-    memory_pool.MLATokenToKVPool: _mla,
-    memory_pool.DSATokenToKVPool: _dsa,
-    memory_pool.HybridLinearKVPool: _beside_recurrent_layers,
-    MiniMaxM3Nvfp4KVPool: _minimax_nvfp4,
-    SWAKVPool: _full_and_window,
+_READERS: dict[str | None, Callable[[Any, Place], Iterator[Region]]] = {
+    "MHATokenToKVPool": _mha,
+    "MHATokenToKVPoolMXFP8": _mxfp8,
+    "MLATokenToKVPool": _mla,
+    "DSATokenToKVPool": _dsa,
+    "HybridLinearKVPool": _beside_recurrent_layers,
+    "MiniMaxM3Nvfp4KVPool": _minimax_nvfp4,
+    "SWAKVPool": _full_and_window,
 }

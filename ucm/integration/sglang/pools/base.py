@@ -91,6 +91,16 @@ class PoolSet:
         self.bind_counter(None)
 
 
+def sglang_class(value: object) -> str | None:
+    """The name of `value`'s exact class, if that is one of SGLang's memory classes.
+
+    Pools are told apart by name so that a class which a later release moves or drops stops only the
+    models that use it.
+    """
+    kind = type(value)
+    return kind.__name__ if kind.__module__.startswith("sglang.srt.mem_cache.") else None
+
+
 def _by_source(transfers: Iterable[Any]) -> dict[str, Any]:
     # A name is a string in SGLang 1.0 and a string-valued enum before it.
     return {getattr(t.name, "value", t.name): t for t in transfers if t.keys}

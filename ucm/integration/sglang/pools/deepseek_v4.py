@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from ucm.integration.sglang.pools.base import UnsupportedPool
+from ucm.integration.sglang.pools.base import UnsupportedPool, sglang_class
 from ucm.integration.sglang.pools.coverage import check_covered
 from ucm.integration.sglang.pools.region import Region, dtype_name
 
@@ -17,12 +17,7 @@ _INDEX_ENCODINGS = ("use_fp4_indexer", "uses_aiter_fp4_layout", "index_k_page8")
 
 
 def is_deepseek_v4(pool: Any) -> bool:
-    # By name, since importing the class loads kernels that other models have no use for.
-    kind = type(pool)
-    return (kind.__module__, kind.__name__) == (
-        "sglang.srt.mem_cache.deepseek_v4_memory_pool",
-        "DeepSeekV4TokenToKVPool",
-    )
+    return sglang_class(pool) == "DeepSeekV4TokenToKVPool"
 
 
 def deepseek_v4_regions(pool: Any, params: Any, components: set[Any]) -> tuple[list[Region], int]:

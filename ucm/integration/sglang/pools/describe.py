@@ -6,8 +6,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from sglang.srt.mem_cache.allocator.swa import PureSWATokenToKVPoolAllocator
-
 from ucm.integration.sglang.pools.attention import Place, attention_regions
 from ucm.integration.sglang.pools.base import (
     FIRST_LAYER,
@@ -16,6 +14,7 @@ from ucm.integration.sglang.pools.base import (
     WINDOW,
     PoolSet,
     UnsupportedPool,
+    sglang_class,
 )
 from ucm.integration.sglang.pools.deepseek_v4 import deepseek_v4_regions, is_deepseek_v4
 from ucm.integration.sglang.pools.parts import Topology, running_topology
@@ -36,7 +35,7 @@ def describe_pools(
     components = set(components)
     sources = {_source_of(component) for component in components}
     allocator = params.token_to_kv_pool_allocator
-    if isinstance(allocator, PureSWATokenToKVPoolAllocator):
+    if sglang_class(allocator) == "PureSWATokenToKVPoolAllocator":
         raise UnsupportedPool(
             f"a window pool with no full-attention layer beside it ({type(allocator).__name__})",
             "Add --disable-hybrid-swa-memory",

@@ -7,10 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from sglang.srt.mem_cache.memory_pool import MambaPool
-from sglang.srt.mem_cache.ple_state_pool import NGramPool, ShortConvPool
 
-from ucm.integration.sglang.pools.base import FIRST_LAYER, STATE, UnsupportedPool
+from ucm.integration.sglang.pools.base import FIRST_LAYER, STATE, UnsupportedPool, sglang_class
 from ucm.integration.sglang.pools.parts import Topology
 from ucm.integration.sglang.pools.region import Region, dtype_name
 
@@ -42,7 +40,7 @@ def state_regions(pool: Any, topology: Topology) -> Iterator[Region]:
     All go in the first layer: a recurrent layer overwrites its state in place, and SGLang's
     accessors for writing do not wait on the layer counter.
     """
-    if type(pool) is not MambaPool:
+    if sglang_class(pool) != "MambaPool":
         raise UnsupportedPool(f"SGLang's state pool {type(pool).__name__}")
     split = topology.by_rank()
     for name, tensor in _tensors(pool):
@@ -66,9 +64,9 @@ def _tensors(pool: Any) -> Iterator[tuple[str, torch.Tensor]]:
     yield from (("temporal state", layer) for layer in cache.temporal)
     yield from (("conv state", layer) for conv in cache.conv for layer in conv)
     for sibling in pool._slot_siblings:
-        if type(sibling) is ShortConvPool:
+        if sglang_class(sibling) == "ShortConvPool":
             yield from (("short conv state", layer) for layer in sibling.conv_state)
-        elif type(sibling) is NGramPool:
+        elif sglang_class(sibling) == "NGramPool":
             yield "n-gram context", sibling.context
         else:
             raise UnsupportedPool(f"the recurrent side state {type(sibling).__name__}")
