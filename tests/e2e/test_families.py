@@ -118,5 +118,5 @@ def test_the_answer_changes_if_one_buffer_is_left_out(new_server, family, source
 
 
 def test_a_pool_of_windows_only_stops_start_up_with_the_way_out(new_server):
-    server = new_server(models.sliding_window(**WINDOWS_ONLY), page_size=1, start=False)
+    server = new_server(models.sliding_window(**WINDOWS_ONLY), page_size=None, start=False)
     assert "--disable-hybrid-swa-memory" in server.start_fails()
