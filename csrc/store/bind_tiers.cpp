@@ -37,7 +37,6 @@ void bind_table(nb::module_& m) {
       .def_prop_ro("geometry", [](const Table& t) { return t.geometry(); })
       .def_prop_ro("owner", &Table::owner)
       .def_prop_ro("owners", [](const Table& t) { return std::popcount(t.header().owners.load()); })
-      .def_prop_ro("growth_paused", [](const Table& t) { return t.header().growth_paused != 0; })
       .def_prop_ro("healthy", [](const Table& t) { return t.header().sick_owners == 0; })
       .def("set_sick",
            [](Table& t, bool sick) {
@@ -66,9 +65,10 @@ void bind_table(nb::module_& m) {
           },
           NoGil())
       .def(
-          "allow_growth",
-          [](Table& t) {
-            if (const Table::Lock lock(t); lock) t.allow_growth();
+          "limit_lanes",
+          [](Table& t, const std::vector<uint64_t>& free_bytes) {
+            const Table::Lock lock(t);
+            return lock ? t.limit_lanes(free_bytes) : t.geometry().capacity_bytes;
           },
           NoGil())
       .def(
@@ -137,6 +137,8 @@ void bind_tiers(nb::module_& m) {
       .def(
           "reserve_memory", [](HostHandle& h) { h.tier->reserve_memory(); }, NoGil())
       .def(
+          "trim", [](HostHandle& h) { h.tier->trim(); }, NoGil())
+      .def(
           "prefault", [](HostHandle& h) { h.tier->memory.prefault(); }, NoGil())
       .def(
           "absorb", [](HostHandle& h, HostHandle& old) { h.tier->absorb(*old.tier); }, NoGil())
@@ -166,7 +168,7 @@ void bind_tiers(nb::module_& m) {
       .def_prop_ro("direct", [](DiskHandle& d) { return d.tier->direct(); })
       .def_prop_ro("oldest_io_s", [](DiskHandle& d) { return d.tier->oldest_io_ns() / 1e9; })
       .def(
-          "restore", [](DiskHandle& d, const Survey& survey) { d.tier->restore(survey); }, NoGil())
+          "restore", [](DiskHandle& d, Survey& survey) { d.tier->restore(survey); }, NoGil())
       .def(
           "clear",
           [](DiskHandle& d, std::optional<uint32_t> space) { return d.tier->clear(space); },

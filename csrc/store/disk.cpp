@@ -19,6 +19,19 @@ class DiskTier::Watched {
     disk_.io_started_ns_.erase(mark_);
   }
 
+  // A piece at a time, each timed by itself: a huge page on a busy disk is slow, not stalled.
+  template <class Io, class Byte>
+  int in_pieces(Io io, int fd, Byte* data, uint64_t bytes, uint64_t offset) {
+    constexpr uint64_t kPieceBytes = 9 << 20;
+    for (uint64_t done = 0; done < bytes; done += kPieceBytes) {
+      if (const int error = io(fd, data + done, std::min(kPieceBytes, bytes - done), offset + done))
+        return error;
+      std::lock_guard guard(disk_.io_mutex_);
+      disk_.io_started_ns_.erase(std::exchange(mark_, disk_.io_started_ns_.insert(now_ns())));
+    }
+    return 0;
+  }
+
  private:
   DiskTier& disk_;
   std::multiset<int64_t>::iterator mark_;
@@ -89,12 +102,12 @@ ReadResult DiskTier::read(const Kind& kind, Key key, uint32_t first, uint32_t co
   const uint64_t stride = kind.shape.stride();
   int error;
   {
-    const Watched watched(*this);
+    Watched watched(*this);
     table.header().last_read_ns = now_ns();
     error =
         with_data_file(folders_[slab.lane].get(), slab.file.slots_name(), O_RDONLY, [&](int fd) {
-          return read_all(fd, to + first * stride, count * stride,
-                          entry.slot * kind.shape.slot_bytes() + first * stride);
+          return watched.in_pieces(read_all, fd, to + first * stride, count * stride,
+                                   entry.slot * kind.shape.slot_bytes() + first * stride);
         });
     table.header().last_read_ns = now_ns();
   }
@@ -157,6 +170,10 @@ DiskTier::Slot DiskTier::claim(const Kind& kind, Record& record, bool used, bool
         }
       } else {
         if (!may_write) return {};
+        if (parent == kNone && table.was_refused(record.parent)) {
+          table.refuse(record.key);
+          break;
+        }
         if (!paid && !(paid = spend_budget(kind.shape.slot_bytes(), record.uses))) break;
         table.pin({&parent, 1});
         id = table.insert(kind, record.key, parent, record.uses);
@@ -169,7 +186,10 @@ DiskTier::Slot DiskTier::claim(const Kind& kind, Record& record, bool used, bool
         table.pin({&id, 1});
         return {table, id, may_write && table.claim(id, kind.shape.all_parts()) != 0};
       }
-      if (table.header().dead_slabs == 0) break;
+      if (table.header().dead_slabs == 0) {
+        table.refuse(record.key);
+        break;
+      }
     }
     if (!delete_dead_slabs()) break;
   }
@@ -188,7 +208,7 @@ int DiskTier::write_slot(uint32_t id, const Record& record, const std::byte* dat
   const Slab& slab = table.slab(table.entry(id).slab);
   const uint64_t slot_bytes = slab.file.shape.slot_bytes();
   const int folder = folders_[slab.lane].get();
-  const Watched watched(*this);
+  Watched watched(*this);
   // Whoever writes first makes the files; doing so twice is harmless.
   const auto grow = [](int fd, uint64_t bytes) {
     return file_size(fd) < bytes ? reserve_space(fd, bytes) : 0;
@@ -199,7 +219,8 @@ int DiskTier::write_slot(uint32_t id, const Record& record, const std::byte* dat
   if (error != 0) return error;
   error = with_data_file(folder, slab.file.slots_name(), O_WRONLY | O_CREAT, [&](int fd) {
     const int failed = grow(fd, slab.slots * slot_bytes);
-    return failed != 0 ? failed : write_all(fd, data, slot_bytes, slot * slot_bytes);
+    return failed != 0 ? failed
+                       : watched.in_pieces(write_all, fd, data, slot_bytes, slot * slot_bytes);
   });
   return error != 0 ? error : write_record(folder, slab.file, slot, &record);
 }
@@ -214,7 +235,6 @@ void DiskTier::write(const Slot& slot, Record record, const std::byte* data) {
   }
   ++table.counters.errors;
   ++table.counters.dropped_writes;
-  if (error == ENOSPC || error == EDQUOT) table.header().growth_paused = 1;
   switch_off(error, false);
   const Table::Lock lock(table);
   if (lock) table.discard(slot.id);
@@ -276,6 +296,12 @@ int DiskTier::probe() {
   std::byte* const read_back = written + kAlignment;
   std::memset(written, 0xA5, kAlignment);
   const std::string name = "probe-" + std::to_string(table.owner());
+  {
+    // A slab whose file could not be made may hold the last free bytes of its file system.
+    const Table::Lock lock(table);
+    if (lock) table.release_empty_slabs();
+  }
+  if (!delete_dead_slabs()) return EIO;
   const Watched watched(*this);
   for (const Fd& folder : folders_) {
     const int error = with_data_file(folder.get(), name, O_RDWR | O_CREAT, [&](int fd) {
@@ -291,15 +317,9 @@ int DiskTier::probe() {
 }
 
 void DiskTier::resume() {
-  {
-    // A slab whose file could not be made must not be offered to the next write.
-    const Table::Lock lock(table);
-    if (lock) table.release_empty_slabs();
-  }
   read_errors_in_a_row_ = 0;
   last_error = 0;
   reads_on = writes_on = true;
-  delete_dead_slabs();
 }
 
 int64_t DiskTier::oldest_io_ns() {

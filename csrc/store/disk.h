@@ -23,7 +23,7 @@ class DiskTier {
            bool direct);
 
   // Fills a new index, deleting or cutting the least recently used files that exceed the cap.
-  void restore(const Survey& survey);
+  void restore(Survey& survey);
 
   // A pinned slot. A claimed one is waiting to be written.
   class Slot {

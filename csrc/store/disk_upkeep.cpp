@@ -17,14 +17,24 @@ void cut_to(int folder, const std::string& name, uint64_t bytes) {
 
 }  // namespace
 
-void DiskTier::restore(const Survey& survey) {
+void DiskTier::restore(Survey& survey) {
   // Nobody can join until this returns, so the lock keeps nobody waiting.
   const Table::Lock lock(table, Table::kPatient);
   if (!lock) throw_errno("cannot lock the SSD index", ETIMEDOUT);
 
+  uint64_t found_bytes = 0;
+  for (const Survey::File& file : survey.files) found_bytes += file.layout.bytes(file.slots);
   std::vector<uint32_t> files(survey.files.size());
   std::iota(files.begin(), files.end(), 0);
-  std::ranges::sort(files, std::greater{}, [&](uint32_t i) { return survey.files[i].newest_us; });
+  // Among equals, the files written first hold the heads.
+  std::vector<uint64_t> oldest_us(files.size(), ~0ull);
+  for (const Survey::Page& page : survey.pages)
+    oldest_us[page.file] = std::min(oldest_us[page.file], page.record.used_us);
+  if (found_bytes > table.geometry().data_bytes || survey.pages.size() > table.geometry().entries) {
+    survey.credit_heads();
+  }
+  std::ranges::sort(
+      files, {}, [&](uint32_t i) { return std::pair(~survey.files[i].newest_us, oldest_us[i]); });
   std::vector<uint32_t> slabs(files.size(), kNone);
   uint64_t room = table.geometry().data_bytes;
   for (const uint32_t index : files) {

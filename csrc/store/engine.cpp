@@ -53,6 +53,9 @@ Reservation Engine::reserve(Pages pages, Tier origin, int64_t wait_ns) {
   Reservation reservation(host, std::move(pages), origin);
   const int64_t deadline = now_ns() + wait_ns;
   const auto writes = disk().writes;
+  const uint64_t bytes =
+      reservation.claims.size() * reservation.lease.pages.shelf.kind.shape.slot_bytes();
+  while (writes && now_ns() < deadline && writes->worth_waiting_for(bytes)) pause_briefly();
   for (;; pause_briefly()) {
     const bool room_is_coming = writes && writes->holds_pins() && now_ns() < deadline;
     if (reservation.extend() || !room_is_coming) break;

@@ -42,6 +42,23 @@ void HostTier::reserve_memory() {
   }
 }
 
+void HostTier::punch(uint64_t begin, uint64_t end) {
+  ::fallocate(file_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, begin, end - begin);
+}
+
+void HostTier::trim() {
+  const Table::Lock lock(table, Table::kPatient);
+  if (!lock) return;
+  std::vector<uint32_t> ids = table.live_entries();
+  std::ranges::sort(ids, {}, [&](uint32_t id) { return offset(id); });
+  uint64_t unused_from = 0;
+  for (const uint32_t id : ids) {
+    if (offset(id) > unused_from) punch(unused_from, offset(id));
+    unused_from = offset(id) + table.kind_of(id).shape.slot_bytes();
+  }
+  punch(unused_from, memory.size());
+}
+
 void HostTier::absorb(HostTier& old) {
   // Nobody else is attached to either table, so these locks keep nobody waiting.
   const Table::Lock old_lock(old.table, Table::kPatient), lock(table, Table::kPatient);
@@ -76,8 +93,7 @@ void HostTier::absorb(HostTier& old) {
     }
     std::for_each(chain.rbegin(), chain.rend(), [&](uint32_t id) {
       move_in(id);
-      ::fallocate(old.file_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, old.offset(id),
-                  old.table.kind_of(id).shape.slot_bytes());
+      old.punch(old.offset(id), old.offset(id) + old.table.kind_of(id).shape.slot_bytes());
     });
   }
 }
@@ -156,11 +172,18 @@ bool Reservation::extend() {
   const Table::Lock lock(table);
   if (!lock) return false;
 
+  const bool is_offload = origin_ == Tier::kHost && pages.shelf.chained;
+  const Key before = pages.parent_of(held);
+  const uint32_t anchor = before ? table.find(kind, before) : kNone;
+  if (is_offload && anchor == kNone && table.was_refused(before)) {
+    table.refuse(pages.keys.back());
+    return false;
+  }
+
   // Pin all that exists first, or making room for one page could evict a later one.
   const auto rest = std::span(lease.ids).subspan(held);
   table.find_all(kind, std::span(pages.keys).subspan(held), rest.data());
   table.pin(rest);
-  const uint32_t anchor = pages.parent_of(held) ? table.find(kind, pages.parent_of(held)) : kNone;
   table.pin({&anchor, 1});
   for (uint32_t parent = anchor; held < claims.size(); ++held) {
     uint32_t& id = lease.ids[held];
@@ -180,6 +203,7 @@ bool Reservation::extend() {
   }
   table.unpin({&anchor, 1});
   lease.keep(0, held);
+  if (is_offload && held < claims.size()) table.refuse(pages.keys.back());
   return held == claims.size();
 }
 

@@ -33,6 +33,8 @@ class HostTier {
 
   // Backs the whole file with memory, spread over the NUMA nodes.
   void reserve_memory();
+  // Frees the memory of all that holds no page, in a tier that nobody else uses, before `absorb`.
+  void trim();
   // Moves in what fits of a tier that nobody else uses, freeing its memory on the way.
   void absorb(HostTier& old);
   // Drops unpinned pages, of one namespace or all. Returns how many.
@@ -47,6 +49,8 @@ class HostTier {
   Table table;
 
  private:
+  void punch(uint64_t begin, uint64_t end);
+
   Fd file_;
   std::vector<uint64_t> slab_offsets_;
 

@@ -92,11 +92,15 @@ Checked check_disk(const Survey& survey, const std::vector<int>& folders, size_t
     const auto read_with = [&](int flags) {
       if (!buffer || buffer->size() < bytes) buffer.emplace(-1, bytes);
       const Fd fd = open_in(folder, file.layout.slots_name(), flags);
-      return fd && read_all(fd.get(), buffer->data(), bytes, page.slot * bytes) == 0;
+      return fd ? read_all(fd.get(), buffer->data(), bytes, page.slot * bytes) : errno;
     };
-    const bool sound = index < recorded &&
-                       (read_with(O_RDONLY | O_DIRECT) || read_with(O_RDONLY)) &&
-                       slot_is_sound(buffer->data(), kind, page.record.key, ~0ull);
+    int error = index < recorded ? read_with(O_RDONLY | O_DIRECT) : ENODATA;
+    if (error == EINVAL) error = read_with(O_RDONLY);
+    // Other errors say nothing about the page, which a repair must then not drop.
+    if (error != 0 && error != ENOENT && error != ENODATA && error != EIO) {
+      throw_errno("cannot read " + file.layout.slots_name(), error);
+    }
+    const bool sound = error == 0 && slot_is_sound(buffer->data(), kind, page.record.key, ~0ull);
     ++checked.pages;
     checked.bytes += index < recorded ? bytes : 0;
     if (sound || !still_recorded(folder, file.layout, page)) continue;

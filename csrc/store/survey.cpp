@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <unordered_map>
 
 #include "store/files.h"
 
@@ -66,6 +67,23 @@ Survey::Survey(const std::vector<int>& folders) {
           damaged.push_back({record, index, slot});
         }
       }
+    }
+  }
+}
+
+void Survey::credit_heads() {
+  std::unordered_map<uint64_t, Page*> by_key;
+  std::vector<Page*> newest_first;
+  for (Page& page : pages) by_key[page.record.key.low] = newest_first.emplace_back(&page);
+  std::ranges::sort(newest_first, std::greater{}, [](Page* page) { return page->record.used_us; });
+  for (const Page* page : newest_first) {
+    const uint64_t used_us = page->record.used_us;
+    for (auto up = by_key.find(page->record.parent.low); up != by_key.end();) {
+      Page& parent = *up->second;
+      if (parent.record.used_us >= used_us) break;
+      parent.record.used_us = used_us;
+      files[parent.file].newest_us = std::max(files[parent.file].newest_us, used_us);
+      up = by_key.find(parent.record.parent.low);
     }
   }
 }

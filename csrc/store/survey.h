@@ -23,6 +23,9 @@ struct Survey {
   };
 
   explicit Survey(const std::vector<int>& folders);
+  // Makes each page as recent as the newest that follows it in a prefix: a shared head that is
+  // only ever hit on the device has the oldest record, and is worth the most.
+  void credit_heads();
   Kind kind_of(const Page& page) const {
     return {files[page.file].layout.shape, page.record.first_part, page.record.space};
   }

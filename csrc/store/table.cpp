@@ -217,13 +217,17 @@ void Table::settle(uint32_t id, uint64_t parts, uint64_t sound) {
 }
 
 void Table::touch(uint32_t id) {
+  average(header_->classes[entries_[id].size_class].hit_age, age(entries_[id].stamp), id);
   slabs_[entries_[id].slab].stamp = entries_[id].stamp = header_->clock;
 }
 
 uint32_t Table::insert(const Kind& kind, Key key, uint32_t parent, uint32_t uses) {
   const uint32_t size_class = make_class(kind.shape);
   const uint32_t id = size_class == kNone ? kNone : allocate(size_class);
-  if (id != kNone) enter(id, kind, key, parent, uses);
+  if (id == kNone) return kNone;
+  enter(id, kind, key, parent, uses);
+  average(header_->classes[size_class].regret, policy_->uses(id) > 0, id);
+  if (was_refused(key)) refusal(key) = 0;
   return id;
 }
 
@@ -236,7 +240,7 @@ void Table::enter(uint32_t id, const Kind& kind, Key key, uint32_t parent, uint3
   e.first_part = kind.first_part;
   e.origin = Tier::kHost;
   e.counted = false;
-  touch(id);
+  slabs_[e.slab].stamp = e.stamp = header_->clock;
   e.state.store(EntryState::kLive, std::memory_order_release);
   push(bucket(key), id);
   ++slabs_[e.slab].taken;

@@ -1,6 +1,7 @@
 // The index of one tier, shared by every process on the host. It knows slots, not their bytes.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -66,6 +67,10 @@ class Table {
   uint32_t insert(const Kind& kind, Key key, uint32_t parent, uint32_t uses);
   // The wanted parts that nobody has filled or is filling. The entry must be pinned.
   uint64_t claim(uint32_t id, uint64_t parts);
+  // The rest of a prefix that found no room must be refused too, or it would evict its own head.
+  void refuse(Key key) { refusal(key) = fingerprint(key); }
+  bool was_refused(Key key) const { return key && refusal(key) == fingerprint(key); }
+  // Notes a hit, for choosing among slabs.
   void touch(uint32_t id);
   // Makes a live entry unfindable. Its slot stays as it is while anyone pins it.
   void discard(uint32_t id);
@@ -77,7 +82,8 @@ class Table {
   void maintain();
   void release_empty_slabs();
   void bury_slab(uint32_t index);
-  void allow_growth();
+  // Keeps each folder within its present files and `free_bytes`. Returns the sum of those limits.
+  uint64_t limit_lanes(const std::vector<uint64_t>& free_bytes);
   // Empty if the derived state agrees with the truth; else what is wrong. For tests.
   std::string check_integrity();
 
@@ -92,6 +98,10 @@ class Table {
 
   uint32_t& bucket(Key key) const {
     return buckets_[(static_cast<unsigned __int128>(key.low) * bucket_count_) >> 64];
+  }
+  static uint32_t fingerprint(Key key) { return key.high | 1; }
+  uint32_t& refusal(Key key) const {
+    return header_->refused[key.low % std::size(header_->refused)];
   }
   uint32_t walk(uint32_t id, Key key, uint32_t size_class, uint32_t first_part) const;
   void enter(uint32_t id, const Kind& kind, Key key, uint32_t parent, uint32_t uses);
@@ -109,9 +119,12 @@ class Table {
   uint32_t activate_slab(const SlabFile& file, uint32_t lane, uint32_t slots, uint64_t bytes);
   uint32_t new_entry(uint32_t slab, uint32_t slot);
   uint32_t age(uint32_t stamp) const { return header_->clock - stamp; }
+  void average(double& mean, double sample, uint32_t id) const;
   bool take_slab(uint32_t size_class, uint32_t victim);
   bool release_coldest(const std::function<bool(const Slab&)>& eligible);
-  void release_slab(uint32_t index);
+  void release_slabs(const std::vector<bool>& chosen);
+  std::array<uint64_t, kMaxLanes> lane_bytes() const;
+  uint64_t lane_room(uint32_t lane, uint64_t lane_bytes) const;
   void slabs_changed();
 
   // table_recovery.cpp

@@ -82,6 +82,8 @@ struct SizeClass {
   uint32_t next_lane;
   uint32_t open[kMaxLanes];      // the slab last carved from
   uint32_t evictions_to_review;  // until it next considers taking a slab
+  double regret;                 // the share of its new pages that it had evicted before
+  double hit_age;                // how long its pages have been unused when they are hit
   double eviction_age;           // how long its victims have been unused, by the table's clock
   bool cannot_grow;
 };
@@ -104,10 +106,11 @@ struct Header {
   std::atomic<uint64_t> owners;
   std::atomic<uint64_t> pinned[kMaxOwners];
   SizeClass classes[Policy::kClasses];
+  uint32_t refused[1024];  // fingerprints of pages that lately found no room
 
   // SSD only.
   std::atomic<uint64_t> sick_owners;
-  std::atomic<uint32_t> growth_paused;  // the file system had no room for another slab
+  uint64_t lane_limits[kMaxLanes];  // what each folder's file system has room for; 0 if unknown
   std::atomic<int64_t> last_read_ns;
   std::atomic<int64_t> next_write_ns;
   uint64_t budget_hour[kBudgetHours];

@@ -1,5 +1,6 @@
 // Finding room: a free slot, else a new one, else the coldest page or the coldest slab.
 #include <algorithm>
+#include <numeric>
 #include <random>
 
 #include "store/table.h"
@@ -49,11 +50,9 @@ uint32_t Table::allocate(uint32_t size_class) {
 
     const uint32_t victim =
         policy_->victim(size_class, [&](uint32_t id) { return entries_[id].pins == 0; });
-    if (!header_->growth_paused && take_slab(size_class, victim)) continue;
+    if (take_slab(size_class, victim)) continue;
     if (victim == kNone) return kNone;
-    // The mean over about half a turnover of the class.
-    const double pages = double(own.slabs) * slabs_[entries_[victim].slab].slots;
-    own.eviction_age += (age(entries_[victim].stamp) - own.eviction_age) / (1 + pages / 2);
+    average(own.eviction_age, age(entries_[victim].stamp), victim);
     leave(victim, EntryState::kFree, true);
     ++counters.evictions;
     return victim;
@@ -82,17 +81,18 @@ uint32_t Table::open_slab(uint32_t size_class, uint32_t lane) {
            slab.carved < slab.slots;
   };
   if (has_room(slabs_[own.open[lane]])) return own.open[lane];
-  uint64_t total_bytes = 0;
   for (uint32_t index = 0; index < geometry_.slabs; ++index) {
     if (has_room(slabs_[index])) return own.open[lane] = index;
-    if (slabs_[index].state != SlabState::kFree) total_bytes += slabs_[index].bytes;
   }
   if (geometry_.lanes == 0) {
     const auto slots = std::min<uint64_t>(geometry_.slab_bytes / own.shape.slot_bytes(), kNone);
     return activate_slab({0, own.shape}, 0, slots, geometry_.slab_bytes);
   }
-  if (header_->growth_paused || lane == header_->crowded_lane) return kNone;
-  const uint64_t room = geometry_.data_bytes - std::min(total_bytes, geometry_.data_bytes);
+  if (lane == header_->crowded_lane) return kNone;
+  const auto used = lane_bytes();
+  const uint64_t total = std::reduce(used.begin(), used.end());
+  const uint64_t room = std::min(geometry_.data_bytes - std::min(total, geometry_.data_bytes),
+                                 lane_room(lane, used[lane]));
   const uint64_t wanted = std::max(geometry_.slab_bytes, own.shape.slot_bytes() + kAlignment);
   const SlabFile file{random_generation(), own.shape};
   const uint32_t slots = file.slots_within(std::min(room, wanted));
@@ -139,6 +139,13 @@ uint32_t Table::new_entry(uint32_t slab, uint32_t slot) {
   return id;
 }
 
+// The mean over about half as many pages as the class holds.
+void Table::average(double& mean, double sample, uint32_t id) const {
+  const Entry& e = entries_[id];
+  const double pages = double(header_->classes[e.size_class].slabs) * slabs_[e.slab].slots;
+  mean += (sample - mean) / (1 + pages / 2);
+}
+
 // Releases a whole slab, if that is better than evicting `victim`.
 bool Table::take_slab(uint32_t size_class, uint32_t victim) {
   SizeClass& own = header_->classes[size_class];
@@ -146,26 +153,22 @@ bool Table::take_slab(uint32_t size_class, uint32_t victim) {
     return release_coldest([&](const Slab& slab) { return slab.size_class != size_class; });
   }
   if (own.evictions_to_review > 0 && --own.evictions_to_review > 0) return false;
-  const uint32_t crowded = header_->crowded_lane;
   // The policy often evicts young pages, so one victim's age says too little by itself.
-  const double keeps_for = std::max<double>(own.eviction_age, age(entries_[victim].stamp));
+  const double keeps_for =
+      std::max<double>({own.eviction_age, own.hit_age, 1.0 * age(entries_[victim].stamp)});
   const auto is_idle = [&](const Slab& slab) {
-    return slab.lane == crowded || (slab.size_class != size_class && age(slab.stamp) > keeps_for);
+    return slab.lane == header_->crowded_lane ||
+           (slab.size_class != size_class && age(slab.stamp) > keeps_for);
   };
   if (release_coldest(is_idle)) return true;
 
-  // Among classes that are all in use, even out how long they keep their pages.
-  own.evictions_to_review = slabs_[entries_[victim].slab].slots;
-  const auto spare = [](const SizeClass& other) {
-    return other.slabs > 1 ? other.eviction_age : 0;
-  };
-  SizeClass& richest = *std::ranges::max_element(header_->classes, {}, spare);
-  const auto is_richest = [&](const Slab& slab) { return slab.file.shape == richest.shape; };
-  if (spare(richest) <= 2 * keeps_for || !release_coldest(is_richest)) return false;
-  // The means lag. Without this the slabs would keep moving long after the balance is right.
-  richest.eviction_age *= richest.slabs / (richest.slabs + 1.0);
-  own.eviction_age *= (own.slabs + 1.0) / own.slabs;
-  return true;
+  // Among classes that are all in use, room goes to the one that misses its evicted pages most.
+  own.evictions_to_review = slabs_[entries_[victim].slab].slots * std::max(own.slabs / 2, 1u);
+  constexpr double kNoise = 0.02;
+  return release_coldest([&](const Slab& slab) {
+    const SizeClass& other = header_->classes[slab.size_class];
+    return other.slabs > 1 && own.regret > 2 * other.regret + kNoise;
+  });
 }
 
 bool Table::release_coldest(const std::function<bool(const Slab&)>& eligible) {
@@ -184,39 +187,48 @@ bool Table::release_coldest(const std::function<bool(const Slab&)>& eligible) {
     if (!candidate[index]) continue;
     if (coldest == kNone || age(slabs_[index].stamp) > age(slabs_[coldest].stamp)) coldest = index;
   }
-  if (coldest != kNone) release_slab(coldest);
-  return coldest != kNone;
+  if (coldest == kNone) return false;
+  std::vector<bool> chosen(geometry_.slabs);
+  chosen[coldest] = true;
+  release_slabs(chosen);
+  return true;
 }
 
-// Nothing in the slab may be pinned or doomed.
-void Table::release_slab(uint32_t index) {
-  Slab& slab = slabs_[index];
-  for (uint32_t* link = &header_->classes[slab.size_class].free_head; *link != kNone;) {
-    if (entries_[*link].slab == index) {
-      *link = entries_[*link].next;
-    } else {
-      link = &entries_[*link].next;
+// Nothing in them may be pinned or doomed.
+void Table::release_slabs(const std::vector<bool>& chosen) {
+  for (SizeClass& size_class : header_->classes) {
+    for (uint32_t* link = &size_class.free_head; *link != kNone;) {
+      if (chosen[entries_[*link].slab]) {
+        *link = entries_[*link].next;
+      } else {
+        link = &entries_[*link].next;
+      }
     }
   }
   for (uint32_t id = 0; id < header_->entries_touched; ++id) {
     Entry& e = entries_[id];
-    if (e.slab != index || e.state == EntryState::kUnused) continue;
+    if (e.state == EntryState::kUnused || !chosen[e.slab]) continue;
     if (e.state == EntryState::kLive) {
       leave(id, EntryState::kFree, true);
       ++counters.evictions;
     }
-    e.state = EntryState::kUnused;
+    e.state.store(EntryState::kUnused, std::memory_order_release);
     push(header_->unused_head, id);
   }
-  slab.state = geometry_.lanes > 0 ? SlabState::kDead : SlabState::kFree;
+  for (uint32_t index = 0; index < geometry_.slabs; ++index) {
+    if (chosen[index])
+      slabs_[index].state = geometry_.lanes > 0 ? SlabState::kDead : SlabState::kFree;
+  }
   slabs_changed();
 }
 
 void Table::release_empty_slabs() {
   sweep_doomed();
+  std::vector<bool> empty(geometry_.slabs);
   for (uint32_t index = 0; index < geometry_.slabs; ++index) {
-    if (slabs_[index].state == SlabState::kActive && slabs_[index].taken == 0) release_slab(index);
+    empty[index] = slabs_[index].state == SlabState::kActive && slabs_[index].taken == 0;
   }
+  if (std::ranges::find(empty, true) != empty.end()) release_slabs(empty);
 }
 
 void Table::bury_slab(uint32_t index) {
@@ -224,9 +236,27 @@ void Table::bury_slab(uint32_t index) {
   slabs_changed();
 }
 
-void Table::allow_growth() {
-  header_->growth_paused = 0;
+std::array<uint64_t, kMaxLanes> Table::lane_bytes() const {
+  std::array<uint64_t, kMaxLanes> bytes{};
+  for (const Slab& slab : std::span(slabs_, geometry_.slabs)) {
+    if (slab.state != SlabState::kFree) bytes[slab.lane] += slab.bytes;
+  }
+  return bytes;
+}
+
+uint64_t Table::lane_room(uint32_t lane, uint64_t lane_bytes) const {
+  const uint64_t limit = header_->lane_limits[lane];
+  return limit == 0 ? geometry_.data_bytes : limit - std::min(limit, lane_bytes);
+}
+
+uint64_t Table::limit_lanes(const std::vector<uint64_t>& free_bytes) {
+  const auto used = lane_bytes();
+  uint64_t total = 0;
+  for (uint32_t lane = 0; lane < geometry_.lanes; ++lane) {
+    total += header_->lane_limits[lane] = std::max<uint64_t>(used[lane] + free_bytes.at(lane), 1);
+  }
   slabs_changed();
+  return total;
 }
 
 void Table::slabs_changed() {
@@ -235,19 +265,21 @@ void Table::slabs_changed() {
     size_class.cannot_grow = false;
   }
   header_->dead_slabs = 0;
-  uint64_t lane_bytes[kMaxLanes] = {};
   uint64_t largest = geometry_.slab_bytes;
   for (const Slab& slab : std::span(slabs_, geometry_.slabs)) {
     header_->dead_slabs += slab.state == SlabState::kDead;
     if (slab.state != SlabState::kActive) continue;
     ++header_->classes[slab.size_class].slabs;
-    lane_bytes[slab.lane] += slab.bytes;
     largest = std::max(largest, slab.bytes);
   }
-  const uint64_t* fullest = std::ranges::max_element(lane_bytes);
-  const bool crowded =
-      geometry_.lanes > 1 && *fullest > geometry_.data_bytes / geometry_.lanes + 2 * largest;
-  header_->crowded_lane = crowded ? fullest - lane_bytes : kNone;
+  const auto used = lane_bytes();
+  const uint32_t fullest = std::ranges::max_element(used) - used.begin();
+  header_->crowded_lane = kNone;
+  for (uint32_t lane = 0; lane < geometry_.lanes; ++lane) {
+    const bool could_take_more = lane_room(lane, used[lane]) >= largest;
+    if (could_take_more && used[lane] + 4 * largest < used[fullest])
+      header_->crowded_lane = fullest;
+  }
 }
 
 uint32_t Table::restore_slab(const SlabFile& file, uint32_t lane, uint32_t slots) {

@@ -8,6 +8,21 @@ namespace ucm {
 WriteBehind::WriteBehind(std::shared_ptr<HostTier> host, std::shared_ptr<DiskTier> disk)
     : host_(std::move(host)), disk_(std::move(disk)) {}
 
+// All processes together pin at most half the tier, so that staging always finds room.
+uint64_t WriteBehind::share_bytes() const {
+  const int owners = std::max(1, std::popcount(disk_->table.header().owners.load()));
+  return host_->table.geometry().data_bytes / 2 / owners;
+}
+
+// A small tier waits out a burst. Behind a long backlog the SSD cannot keep up, and waiting would
+// only slow the engine down to its pace.
+bool WriteBehind::worth_waiting_for(uint64_t bytes) const {
+  constexpr uint64_t kSoonWrittenBytes = 256 << 20;
+  const uint64_t queued = backlog_bytes_;
+  return disk_->writes_on && queued > 0 && queued <= kSoonWrittenBytes &&
+         queued + bytes > share_bytes();
+}
+
 void WriteBehind::push(Lease lease, bool used) {
   const size_t pages = lease.ids.size();
   if (pages == 0) return;
@@ -15,14 +30,13 @@ void WriteBehind::push(Lease lease, bool used) {
     if (!used) disk_->table.counters.dropped_writes += pages;
     return;
   }
-  // All processes together pin at most half the tier, so that staging always finds room.
   const uint64_t slot_bytes = lease.pages.shelf.kind.shape.slot_bytes();
-  const int owners = std::max(1, std::popcount(disk_->table.header().owners.load()));
-  const uint64_t share = host_->table.geometry().data_bytes / 2 / owners;
+  const uint64_t share = share_bytes();
   const uint64_t allowed = (share - std::min(share, pinned_bytes_.load())) / slot_bytes;
   lease.keep(pages - std::min<uint64_t>(pages, allowed), pages);  // eviction starts at the tail
   pinned_bytes_ += (pages - std::ranges::count(lease.ids, kNone)) * slot_bytes;
   backlog_ += pages;
+  if (!used) backlog_bytes_ += pages * slot_bytes;
 
   std::unique_lock lock(queue_mutex_);
   queue_.push_back({std::move(lease), used});
@@ -52,6 +66,7 @@ std::optional<WriteBehind::Item> WriteBehind::pop() {
 void WriteBehind::finish(const Item& item) {
   host_->table.unpin({&item.pinned_id, 1});
   if (item.pinned_id != kNone) pinned_bytes_ -= item.kind.shape.slot_bytes();
+  if (!item.used) backlog_bytes_ -= item.kind.shape.slot_bytes();
   --backlog_;
 }
 

@@ -20,6 +20,8 @@ class WriteBehind : public std::enable_shared_from_this<WriteBehind> {
   void drop_queued();
   // Pages queued or being written.
   uint64_t backlog() const { return backlog_; }
+  // Whether pages of this size would overrun the pinned share, though a short wait would avoid it.
+  bool worth_waiting_for(uint64_t bytes) const;
   bool holds_pins() const { return pinned_bytes_ > 0; }
 
  private:
@@ -37,6 +39,7 @@ class WriteBehind : public std::enable_shared_from_this<WriteBehind> {
     bool used;
   };
 
+  uint64_t share_bytes() const;
   std::optional<Item> pop();
   void run();
   void store(Item& item, std::unique_lock<std::mutex>& turn);
@@ -49,7 +52,7 @@ class WriteBehind : public std::enable_shared_from_this<WriteBehind> {
   std::deque<Batch> queue_;
   size_t running_ = 0;
   std::mutex turn_mutex_;  // slots are claimed in queue order, so a head is there before its tail
-  std::atomic<uint64_t> backlog_{0}, pinned_bytes_{0};
+  std::atomic<uint64_t> backlog_{0}, backlog_bytes_{0}, pinned_bytes_{0};
   std::atomic<int64_t> write_ns_{kMillisecond};
   Workers writers_{"ucm-write", kThreads};
 };

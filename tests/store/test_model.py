@@ -41,7 +41,7 @@ class TwoProcesses(RuleBasedStateMachine):
         self.open(0)
 
     def open(self, extra):
-        size = (8 * MIB if self.roomy else 800_000) + extra
+        size = (8 * MIB if self.roomy else 900_000) + extra
         self.options = options(self.host, self.disk, host_size=size, disk_size=size // 2)
         self.stores = [Store(self.options, list(FORMATS.values())) for _ in range(2)]
 

@@ -255,3 +255,25 @@ def test_the_host_tier_is_reserved_interleaved_and_in_chunks_that_no_slot_spans(
     if not Path("/proc/self/numa_maps").exists():
         pytest.skip("the kernel has no NUMA support")
     assert f"{store.address:x} interleave" in Path("/proc/self/numa_maps").read_text()
+
+
+@pytest.mark.parametrize("tier", [Tier.HOST, Tier.DISK])
+def test_a_prefix_longer_than_a_tier_keeps_its_head(open_store, tier):
+    sizes = {"host_size": 2 * MIB, "disks": ()} if tier == Tier.HOST else {"disk_size": MIB}
+    shelf, keys = open_store(**sizes).shelf("model", FORMAT), chain("a", 200)
+    for start in range(0, 200, 10):
+        put(shelf, keys[start : start + 10], keys[start - 1] if start else None)
+        assert shelf.store.flush(20)
+    if tier == Tier.DISK:
+        admin.clear(shelf.store.options, ["host"])
+    assert sum(restore(shelf, keys)[0]) == (shelf.locate(keys) != Tier.ABSENT).sum() > 30
+
+
+def test_a_burst_larger_than_ram_reaches_the_ssd(open_store):
+    fmt = PageFormat("kv", 480_000, 3)
+    store = open_store([fmt], host_size=16 * MIB, disk_size=128 * MIB)
+    for name in range(10):
+        with store.shelf("model", fmt).reserve(chain(name, 4), wait_s=20) as reservation:
+            reservation.commit()
+    assert store.flush(20)
+    assert store.stats()["disk"].pages == 40

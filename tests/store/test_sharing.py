@@ -11,8 +11,19 @@ from pathlib import Path
 import pytest
 
 from tests.support import faults
-from tests.support.stores import FORMAT, MIB, bytes_under, chain, eventually, in_ram, put, restore
+from tests.support.stores import (
+    FORMAT,
+    MIB,
+    bytes_under,
+    chain,
+    eventually,
+    in_ram,
+    options,
+    put,
+    restore,
+)
 from ucm.store import Need, PageFormat, StoreError, Tier, admin, folders, namespaces
+from ucm.store.disk_files import open_folders
 
 
 def reboot(host):
@@ -263,3 +274,30 @@ def test_two_busy_models_hit_about_as_often_as_one(open_store, host):
         return found
 
     assert hits(2) > 0.9 * hits(1) > 0
+
+
+def test_shrinking_the_ssd_keeps_a_shared_head(open_store, host):
+    head, tails = chain("head", 10), [chain(name, 10) for name in range(40)]
+    with open_store() as store:
+        put(store.shelf("model", FORMAT), head)
+        for tail in tails:
+            put(store.shelf("model", FORMAT), tail, head[-1])
+    reboot(host)
+    shelf = open_store(disk_size=4 * MIB).shelf("model", FORMAT)
+    assert restore(shelf, head + tails[-1])[0] == (0, 20, 0)
+
+
+def test_a_server_that_starts_during_a_command_gets_its_own_cap(open_store, host, disk):
+    open_store().close()
+    with admin._attached(options(host, disk), open_folders([disk], create=False)):
+        store = open_store()
+        assert not store.stats()["disk"].healthy
+    eventually(lambda: store.stats()["disk"].healthy)
+    assert store.stats()["disk"].capacity_bytes == 32 * MIB
+
+
+def test_a_joiner_sizes_the_ssd_index_by_the_cap_in_force(open_store, host, capsys):
+    open_store(disks=())
+    open_store(host_size=8192 * MIB, disk_size=4096 * MIB)
+    assert bytes_under(host) <= 8 * MIB
+    assert "its index must fit" in capsys.readouterr().out

@@ -23,7 +23,7 @@ from ucm.store.folders import (
     file_system_type,
     note_number,
 )
-from ucm.store.geometry import plan_disk
+from ucm.store.geometry import plan_disk, plan_disk_upkeep
 from ucm.store.guard import guarded
 from ucm.store.options import PageFormat, StoreError, StoreOptions
 
@@ -53,6 +53,18 @@ def open_folders(paths: Sequence[Path], *, create: bool) -> list[Folder]:
     return [folders[identity] for identity in sorted(folders)]
 
 
+def spare_bytes(folders: Sequence[Folder]) -> list[int]:
+    """How much each folder may grow. Folders on one file system share its free space."""
+    devices = [os.fstat(folder.fd).st_dev for folder in folders]
+    spare = []
+    for folder, device in zip(folders, devices, strict=True):
+        status = os.fstatvfs(folder.fd)
+        margin = min(status.f_blocks * status.f_frsize // 64, 256 << 20)
+        free = max(folder.free_bytes() - margin, 0) if status.f_blocks else 1 << 50
+        spare.append(free // devices.count(device))
+    return spare
+
+
 class DiskAttachment:
     """This process's hold on the folders. With no `formats` it changes no size and no setting."""
 
@@ -72,14 +84,14 @@ class DiskAttachment:
             self._holds = [_core.LockFile(folder.fd, NOTE_NAME, True) for folder in folders]
             try:
                 in_use = any(hold.held_by_others(_ATTACHED_BYTE) for hold in self._holds)
-                self.tier = self._join(options) if in_use else self._load(options, formats)
+                self.tier = self._join(options, formats) if in_use else self._load(options, formats)
             except BaseException:
                 self._let_go()
                 raise
             for hold in self._holds:
                 hold.try_lock(_ATTACHED_BYTE, True)
 
-    def _join(self, options: StoreOptions) -> _core.DiskTier:
+    def _join(self, options: StoreOptions, formats: Sequence[PageFormat]) -> _core.DiskTier:
         notes = [folder.read_note() for folder in self.folders]
         name = str(notes[0].get("index"))
         with guarded(self._host_folder):
@@ -90,6 +102,8 @@ class DiskAttachment:
                     f"{self.folders[0].path} is in use by a server with another UCM_HOST_PATH or "
                     "other UCM_DISK_PATH folders"
                 )
+            if formats and geometry.capacity_bytes == 0:
+                raise DiskBusyError(f"a ucm command is at work in {self.folders[0].path}")
             return self._attach(name, options)
 
     def _load(self, options: StoreOptions, formats: Sequence[PageFormat]) -> _core.DiskTier:
@@ -98,10 +112,10 @@ class DiskAttachment:
         if options.disk_size_is_default:
             size = max(size, *(note_number(note, "disk_size") or 0 for note in notes))
         survey = _core.Survey([folder.fd for folder in self.folders])
-        cap = size if formats else 1 << 45
-        geometry = plan_disk(options, cap, len(self.folders), formats, survey.pages)
-        if not formats:
-            geometry.entries = max(survey.pages, 1)
+        if formats:
+            geometry = plan_disk(options, size, len(self.folders), formats, survey.pages)
+        else:
+            geometry = plan_disk_upkeep(len(self.folders), survey.pages)
         name = f"disk-{secrets.token_hex(8)}.index"
         for folder in self.folders:
             folder.write_note(index=name, **({"disk_size": size} if formats else {}))

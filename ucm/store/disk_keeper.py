@@ -16,7 +16,7 @@ from concurrent.futures import Future
 
 from ucm.logger import init_logger
 from ucm.store import _core, namespaces
-from ucm.store.disk_files import DiskAttachment, DiskBusyError, open_folders
+from ucm.store.disk_files import DiskAttachment, DiskBusyError, open_folders, spare_bytes
 from ucm.store.folders import Folder
 from ucm.store.options import PageFormat, StoreError, StoreOptions
 from ucm.store.stats import TierStats
@@ -45,7 +45,7 @@ class DiskKeeper:
         self._attachment: DiskAttachment | None = None
         self.tier: _core.DiskTier | None = None
         self._state = threading.Lock()
-        self._sick = self._warned = self._notes_changed = False
+        self._sick = self._warned = self._notes_changed = self._is_short_of_space = False
         self._pause_s = options.probe_interval_s
         self._resumed_at = self._probe_at = -float("inf")
         self._corrupt_reads = 0
@@ -139,6 +139,7 @@ class DiskKeeper:
                 format_size(capacity),
                 format_size(options.disk_size),
             )
+        self._fit_free_space(attachment)
         namespaces.copy_notes(folders, [self._host_folder])
         self._attachment, self.tier = attachment, attachment.tier
         self._notes_changed = True
@@ -148,6 +149,7 @@ class DiskKeeper:
         attachment, self._attachment = self._attachment, None
         if attachment is None:
             return
+        attachment.tier.switch_off(errno.ECANCELED)
         self._engine.drop_queued_writes()
         while not self._engine.flush(1.0):
             pass  # a stalled write keeps the folders ours; `close` does not wait for this thread
@@ -166,7 +168,7 @@ class DiskKeeper:
             self._probe_at = time.monotonic() + self._pause_s
             self._probe()
         if self._attachment and not self._sick:
-            self._allow_growth(self._attachment)
+            self._fit_free_space(self._attachment)
             self._copy_notes()
             self._attachment.save_spending()
 
@@ -177,6 +179,7 @@ class DiskKeeper:
         tier = self._attachment.tier
         if tier.oldest_io_s > self._options.stall_timeout_s or tier.probe() != 0:
             return
+        self._fit_free_space(self._attachment)
         with self._state:
             tier.resume()
             tier.table.set_sick(False)
@@ -184,15 +187,19 @@ class DiskKeeper:
                 logger.info("The SSD tier is on again")
             self._sick = self._warned = False
             self._resumed_at = time.monotonic()
-            self._allow_growth(self._attachment)
 
-    def _allow_growth(self, attachment: DiskAttachment) -> None:
+    def _fit_free_space(self, attachment: DiskAttachment) -> None:
+        """Stops growth short of filling a file system, which the rest of the host needs too."""
         table = attachment.tier.table
-        if table.growth_paused:
-            free_bytes = min(folder.free_bytes() for folder in attachment.folders)
-            largest = max(fmt.slot_bytes for fmt in self._formats)
-            if free_bytes >= 2 * max(table.geometry.slab_bytes, largest):
-                table.allow_growth()
+        room_bytes = table.limit_lanes(spare_bytes(attachment.folders))
+        is_short = room_bytes < 0.9 * table.geometry.capacity_bytes
+        if is_short and not self._is_short_of_space and table.owner == 0:
+            logger.warning_limit(
+                "The SSD tier's file system has room for only %s of its %s; it keeps that much",
+                format_size(room_bytes),
+                format_size(table.geometry.capacity_bytes),
+            )
+        self._is_short_of_space = is_short
 
     def _copy_notes(self) -> None:
         if self._attachment and self._notes_changed:
@@ -208,9 +215,9 @@ class DiskKeeper:
             return
         if tier.last_error == errno.ETIMEDOUT:
             self._fall_sick(f"an access has taken over {self._options.stall_timeout_s:g} s")
-        elif tier.last_error:
+        elif not tier.writes_on:
             what = "a write failed" if tier.reads_on else "reads fail"
-            self._fall_sick(f"{what}: {os.strerror(tier.last_error)}")
+            self._fall_sick(f"{what}: {os.strerror(tier.last_error or errno.EIO)}")
 
     def _fall_sick(self, cause: str) -> None:
         with self._state:

@@ -8,9 +8,12 @@ from pathlib import Path
 
 import xxhash
 
+from ucm.logger import init_logger
 from ucm.store import _core
 from ucm.store.options import ALIGNMENT, PageFormat, StoreError, StoreOptions
 from ucm.units import format_size
+
+logger = init_logger(__name__)
 
 _MIB = 1 << 20
 _CHUNK_BYTES = 2 << 30
@@ -29,7 +32,7 @@ def boot_id() -> int:
 
 def disk_index_budget(host_size: int) -> int:
     """The part of the RAM cap that is set aside for the SSD tier's index."""
-    return max(min(host_size // 32, 256 * _MIB), host_size // 512)
+    return max(min(host_size // 8, _MIB), min(host_size // 32, 256 * _MIB), host_size // 512)
 
 
 def plan_host(host_size: int, formats: Sequence[PageFormat]) -> _core.Geometry:
@@ -60,17 +63,34 @@ def plan_disk(
     options: StoreOptions, disk_size: int, lanes: int, formats: Sequence[PageFormat], found: int
 ) -> _core.Geometry:
     """`found` is the number of pages that the folders hold already."""
-    geometry = _core.Geometry()
+    slots = [fmt.slot_bytes for fmt in formats]
+    geometry = plan_disk_upkeep(lanes, max(_entries(disk_size, slots), found))
     geometry.capacity_bytes = disk_size
     geometry.data_bytes = disk_size - _notes_bytes(disk_size)
     geometry.slab_bytes = max(disk_size // (64 * lanes), ALIGNMENT * 16)
+    geometry.daily_write_bytes = options.disk_write_budget or 0
+    excess_bytes = geometry.index_bytes - disk_index_budget(options.host_size)
+    if excess_bytes > 0:
+        geometry.entries = max(geometry.entries - excess_bytes // _ENTRY_BYTES - 1, 256)
+    wanted = found if options.disk_size_is_default else int(0.9 * disk_size) // max(slots)
+    if geometry.entries < wanted:
+        logger.warning(
+            "The SSD tier will hold only %d pages, since its index must fit into a host tier of "
+            "%s; raise UCM_HOST_SIZE",
+            geometry.entries,
+            format_size(options.host_size),
+        )
+    return geometry
+
+
+def plan_disk_upkeep(lanes: int, entries: int) -> _core.Geometry:
+    """An index that keeps all that is there. Its cap of 0 tells servers not to join it."""
+    geometry = _core.Geometry()
+    geometry.data_bytes = 1 << 62
+    geometry.slab_bytes = ALIGNMENT
     geometry.slabs = 256 + 64 * lanes
     geometry.lanes = lanes
-    geometry.daily_write_bytes = options.disk_write_budget or 0
-    geometry.entries = max(_entries(disk_size, [fmt.slot_bytes for fmt in formats]), found)
-    excess_bytes = geometry.index_bytes - disk_index_budget(options.host_size)
-    if formats and excess_bytes > 0:
-        geometry.entries = max(geometry.entries - excess_bytes // _ENTRY_BYTES, 1024)
+    geometry.entries = max(entries, 1)
     return geometry
 
 

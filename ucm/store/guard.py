@@ -6,13 +6,17 @@ import contextlib
 import time
 from collections.abc import Iterator
 
+from ucm.logger import init_logger
 from ucm.store import _core
 from ucm.store.folders import Folder
 from ucm.store.options import StoreError
 
+logger = init_logger(__name__)
+
 _GUARD_BYTE = 0
-# Reserving or resizing a tier of hundreds of GiB takes minutes.
-_TIMEOUT_S = 600.0
+# Reserving or resizing a host tier takes about a second a GiB.
+_TIMEOUT_S = 3600.0
+_PATIENCE_S = 30.0
 
 
 @contextlib.contextmanager
@@ -26,6 +30,8 @@ def guarded(folder: Folder, name: str = "guard") -> Iterator[None]:
                     f"another process has kept {folder.path} locked for {_TIMEOUT_S:.0f} s; "
                     "end it if it is stopped or stuck"
                 )
+            if time.monotonic() > deadline - _TIMEOUT_S + _PATIENCE_S:
+                logger.info_once("Waiting for another process to finish opening %s", folder.path)
             time.sleep(0.005)
         yield
     finally:

@@ -23,6 +23,7 @@ logger = init_logger(__name__)
 
 INDEX, PAGES = "index", "pages"
 _NEW_INDEX, _NEW_PAGES = "index.new", "pages.new"
+_SLOW_BYTES = 16 << 30
 
 
 def open_host(
@@ -95,25 +96,38 @@ def _create(folder: Folder, planned: _core.Geometry, old: _core.Geometry | None)
     room = folder.free_bytes() + (old.pages_bytes if old else 0)
     if os.fstatvfs(folder.fd).f_blocks and room < planned.pages_bytes + planned.index_bytes:
         raise _no_room(folder, planned, room)
+    if planned.capacity_bytes >= _SLOW_BYTES:
+        logger.info("Reserving %s for the host tier", format_size(planned.capacity_bytes))
     try:
-        _core.Table.create(folder.fd, _NEW_INDEX, planned)
-        with open(folder.open(_NEW_PAGES, os.O_RDWR | os.O_CREAT | os.O_EXCL), "wb") as pages:
-            pages.truncate(planned.pages_bytes)
-        host = _core.HostTier(folder.fd, _NEW_INDEX, _NEW_PAGES)
-        if old:
-            previous = _core.HostTier(folder.fd, INDEX, PAGES)
-            folder.remove(INDEX, PAGES)
-            host.absorb(previous)
-            del previous
-        host.reserve_memory()
-        folder.write_note(host_size=planned.capacity_bytes)
+        host = _build(folder, planned, keep_pages=old is not None)
     except OSError as error:
         folder.remove(_NEW_INDEX, _NEW_PAGES)
-        if error.errno in (errno.ENOSPC, errno.ENOMEM, errno.EDQUOT):
+        if error.errno not in (errno.ENOSPC, errno.ENOMEM, errno.EDQUOT):
+            raise
+        if old is None:
             raise _no_room(folder, planned, room) from error
-        raise
+        host = None
+    if host is None:  # no room for both at once; by now nothing maps the old one
+        return _create(folder, planned, None)
     folder.rename(_NEW_PAGES, PAGES)
     folder.rename(_NEW_INDEX, INDEX)
+    return host
+
+
+def _build(folder: Folder, planned: _core.Geometry, keep_pages: bool) -> _core.HostTier:
+    previous = _core.HostTier(folder.fd, INDEX, PAGES) if keep_pages else None
+    if previous:
+        folder.remove(INDEX, PAGES)
+        previous.trim()
+    _core.Table.create(folder.fd, _NEW_INDEX, planned)
+    with open(folder.open(_NEW_PAGES, os.O_RDWR | os.O_CREAT | os.O_EXCL), "wb") as pages:
+        pages.truncate(planned.pages_bytes)
+    host = _core.HostTier(folder.fd, _NEW_INDEX, _NEW_PAGES)
+    if previous:
+        host.absorb(previous)
+        del previous
+    host.reserve_memory()
+    folder.write_note(host_size=planned.capacity_bytes)
     return host
 
 

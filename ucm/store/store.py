@@ -7,6 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
 from ucm.logger import init_logger
@@ -87,7 +88,8 @@ class Store:
                     format_size(options.disk_size),
                     format_size(largest),
                 )
-            self._disk = DiskKeeper(self.engine, self._folder, options, formats)
+            in_force = replace(options, host_size=self._host.table.geometry.capacity_bytes)
+            self._disk = DiskKeeper(self.engine, self._folder, in_force, formats)
         if options.remote_url:
             from ucm.store.remote.tier import RemoteTier
 
@@ -198,6 +200,12 @@ class Store:
     def _watch(self) -> None:
         while not self._stop.wait(_WATCH_INTERVAL_S):
             self._host.table.maintain()
+            if self.is_tmpfs and os.fstat(self._folder.fd).st_nlink == 0:
+                logger.warning_once(
+                    "%s was deleted. This process keeps its cache, but shares it with no new one "
+                    "and cannot reopen its SSD tier until it is restarted",
+                    self._folder.path,
+                )
             if self._disk:
                 self._disk.watch()
 

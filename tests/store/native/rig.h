@@ -50,7 +50,8 @@ inline std::shared_ptr<DiskTier> open_disk(int index_folder, int folder, uint64_
   ::unlinkat(index_folder, "disk", 0);
   Table::create(index_folder, "disk", g);
   auto disk = std::make_shared<DiskTier>(index_folder, "disk", std::vector{folder}, false);
-  disk->restore(Survey({folder}));
+  Survey survey({folder});
+  disk->restore(survey);
   return disk;
 }
 
