@@ -1,0 +1,68 @@
+"""The distributions build, and work when installed away from the checkout."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+pytestmark = pytest.mark.long
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """Built from the sdist, which shows that to be complete."""
+    out = tmp_path_factory.mktemp("dist")
+    subprocess.run([sys.executable, "-m", "build", "--outdir", out, ROOT], check=True)
+    assert len(list(out.glob("ucm_linker-*.tar.gz"))) == 1
+    [built] = out.glob("ucm_linker-*.whl")
+    return built
+
+
+def install(folder, *requirements, borrow):
+    """A new environment. With `borrow` it sees this one's SGLang, but not its editable ucm."""
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    subprocess.run([folder / "bin/pip", "install", "-q", *requirements], check=True)
+    if borrow:
+        [site] = folder.glob("lib/*/site-packages")
+        (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    return folder / "bin"
+
+
+def test_the_wheel_has_the_kernels_and_links_no_framework(wheel, tmp_path):
+    with zipfile.ZipFile(wheel) as archive:
+        names = archive.namelist()
+        archive.extractall(tmp_path)
+    assert {"kernels.cu", "buffer.h", "LICENSE", "py.typed"} <= {Path(name).name for name in names}
+    assert not [name for name in names if name.endswith(".pth")]
+    extensions = list(tmp_path.rglob("*.so"))
+    assert len(extensions) == 3
+    linked = subprocess.check_output(["ldd", *extensions], text=True)
+    assert "libtorch" not in linked and "libcud" not in linked
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_demo_runs_from_an_installed_copy(wheel, source, tmp_path):
+    requirement = wheel if source == "wheel" else f"git+file://{ROOT}"
+    commands = install(tmp_path / "env", requirement, borrow=True)
+    where = [commands / "python", "-c", "import ucm; print(ucm.__file__)"]
+    assert str(tmp_path) in subprocess.check_output(where, cwd=tmp_path, text=True)
+    path = os.pathsep.join([os.environ["PATH"], str(Path(sys.executable).parent)])
+    subprocess.run(
+        [commands / "ucm", "demo"], cwd=tmp_path, env=os.environ | {"PATH": path}, check=True
+    )
+
+
+def test_the_same_wheel_copies_under_another_torch_also_from_inside_a_checkout(wheel, tmp_path):
+    commands = install(tmp_path / "env", wheel, "torch==2.13.0", borrow=False)
+    subprocess.run(["git", "clone", "-q", ROOT, tmp_path / "checkout"], check=True)
+    skipped = [f"--skip={check}" for check in ("sglang", "plugin", "disk")]
+    for cwd in (tmp_path, tmp_path / "checkout"):
+        doctor = [commands / "python", "-m", "ucm", "doctor", "--json", *skipped]
+        assert "native" in subprocess.check_output(doctor, cwd=cwd, text=True)
+        subprocess.run([commands / "python", ROOT / "examples/store_api.py"], cwd=cwd, check=True)
