@@ -1,9 +1,9 @@
 """Scheduler-thread time in ucm's code, for one 32k-token request and for an idle step.
 
 SGLang's real tree and pool are driven as its scheduler drives them, with the pool that one rank of
-TP 8 holds and INFO logs. The extra device match that ucm asks of SGLang counts as ours; page hashing
-does not, as SGLang does it once with any linker. Nor does waiting for the copy or the SSD, which
-overlaps other work, or the ranks' vote, since there is one process. A request that has waited
+TP 8 holds and INFO logs. The extra device match that ucm asks of SGLang counts as ours; page
+hashing does not, as SGLang does it once with any linker. Nor does waiting for the copy or the SSD,
+which overlaps other work, or the ranks' vote, since there is one process. A request that has waited
 behind other batches gets a second look, which has a row of its own.
 
 The limit applies to the thread's CPU time. Elapsed time is given too: where cores are few, it also
@@ -93,7 +93,9 @@ def forward(counter: Any, index: int) -> None:
 def serve(engine: Any, meter: Meter, ids: list[int], expected_hit: int, waits: bool) -> Any:
     """One request from enqueue to the acks of its offloads. Returns our (CPU, elapsed) ms."""
     meter.total_s = np.zeros(2)
-    req = engine.enqueue(ids)
+    req = engine.request(ids)
+    req.refresh_fill_ids()  # like hashing, done once by whichever match comes first
+    engine.tree.linker.prefetch(req)
     with meter.paused():
         while not engine.linker.admission._stagings.is_done(req.rid):
             time.sleep(0.002)

@@ -1,4 +1,4 @@
-"""Trouble on one rank: at start-up it stops or bypasses all ranks, and later it fails no request."""
+"""Trouble on one rank: at start-up it stops or bypasses all ranks; later it fails no request."""
 
 import re
 

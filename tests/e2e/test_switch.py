@@ -30,7 +30,8 @@ from sglang.srt.server_args import prepare_server_args
 
 if __name__ == "__main__":
     engine = sglang.Engine(**msgspec.structs.asdict(prepare_server_args(sys.argv[1:])))
-    ask = dict(input_ids=list(range(3, 203)), sampling_params={"temperature": 0, "max_new_tokens": 8})
+    sampling = {"temperature": 0, "max_new_tokens": 8}
+    ask = dict(input_ids=list(range(3, 203)), sampling_params=sampling)
     cold = engine.generate(**ask)
     while not engine.flush_cache().success:
         time.sleep(0.02)

@@ -150,7 +150,7 @@ class Engine:
             buffer.fill_(-1)
 
     def request(self, ids, rid=None):
-        """A request for all of `ids`: SGLang never matches a prompt's last token, so one is added."""
+        """SGLang never matches a prompt's last token, so one is added to `ids`."""
         return Req(rid or uuid.uuid4().hex, "", array("q", [*ids, 1]), SamplingParams())
 
     def enqueue(self, ids, rid=None):

@@ -63,12 +63,16 @@ def bad_indices(name: str) -> TransferError:
 
 def page_numbers(layout: PoolLayout, indices: torch.Tensor) -> Int64Array:
     """The checked page of each run of indices. On a GPU this waits for the current stream."""
-    slots = indices.cpu().numpy().astype(np.int64)
+    slots = indices.cpu().numpy().astype(np.int64, copy=False)
     if slots.size % layout.page_size:
         raise bad_indices(layout.name)
     slots = slots.reshape(-1, layout.page_size)
     pages = slots[:, 0] // layout.page_size
-    expected = pages[:, None] * layout.page_size + np.arange(layout.page_size)
-    if (slots != expected).any() or (pages < 0).any() or (pages >= layout.pages).any():
+    # A rising run from a page's first slot to its last is that page. This runs on the scheduler
+    # thread, where building the expected slots would cost more than the rest of a load.
+    first = pages * layout.page_size
+    ends_match = (slots[:, 0] == first) & (slots[:, -1] == first + layout.page_size - 1)
+    in_pool = (pages >= 0) & (pages < layout.pages)
+    if not ((ends_match & in_pool).all() and (slots[:, 1:] > slots[:, :-1]).all()):
         raise bad_indices(layout.name)
     return pages

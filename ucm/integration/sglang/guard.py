@@ -12,6 +12,7 @@ logger = init_logger(__name__)
 
 P = ParamSpec("P")
 R = TypeVar("R")
+F = TypeVar("F")
 
 
 def report_fault(what: str, error: BaseException) -> None:
@@ -20,12 +21,12 @@ def report_fault(what: str, error: BaseException) -> None:
     )
 
 
-def contained(what: str, fallback: R) -> Callable[[Callable[P, R]], Callable[P, R]]:
+def contained(what: str, fallback: F) -> Callable[[Callable[P, R]], Callable[P, R | F]]:
     """Log an exception and return `fallback`. Never around a collective: ranks would part."""
 
-    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+    def decorate(function: Callable[P, R]) -> Callable[P, R | F]:
         @functools.wraps(function)
-        def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        def call(*args: P.args, **kwargs: P.kwargs) -> R | F:
             try:
                 return function(*args, **kwargs)
             except Exception as error:

@@ -75,7 +75,7 @@ def _make_tree(original: Original, ctx: Any) -> Any:
 
 def _flush_cache(original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
     """The offloads of a request just answered must not get a flush refused as "not idle"."""
-    wrapper = getattr(scheduler.tree_cache, "linker", None)
+    wrapper: Any = getattr(scheduler.tree_cache, "linker", None)
     if (linker := _ours(wrapper)) is not None and wrapper.pending_offloads:
         linker.drain_offloads()
         scheduler.tree_cache.check_hicache_events()

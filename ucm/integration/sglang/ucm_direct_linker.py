@@ -109,7 +109,7 @@ class UcmDirectLinker(UnifiedCacheLinker):
         return [] if self.backend is None else self._lookup(rid, transfers) or []
 
     @contained("a lookup", None)
-    def _lookup(self, rid: str, transfers: Sequence[Any]) -> list[int] | None:
+    def _lookup(self, rid: str, transfers: Sequence[Any]) -> list[int]:
         self.admission.before_lookup(rid, transfers)
         if not self._events.logs_lookups:
             return self._lease.lookup(transfers)
