@@ -9,7 +9,7 @@ import itertools
 import os
 import secrets
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -90,8 +90,7 @@ class MooncakeBackend:
         return [sum(itertools.islice(found, len(group))) == len(group) for group in groups]
 
     def read(self, names: Sequence[str], offsets: Sequence[int], size: int) -> list[Read]:
-        arguments = _keys(names), *self._place(offsets, size)
-        codes = self._transfers.submit(self._client.batch_get_into, *arguments).result()
+        codes = self._transfer(self._client.batch_get_into, names, offsets, size)
         _require(codes, _BUFFER_TOO_SMALL, *_ABSENT)
         return [
             Read.DONE if code == size else Read.MISSING if code in _ABSENT else Read.SPOILED
@@ -104,8 +103,7 @@ class MooncakeBackend:
 
     def write(self, names: Sequence[str], offsets: Sequence[int], size: int) -> Written:
         """The master gives a key to one writer, so ranks with equal bytes send them once."""
-        arguments = _keys(names), *self._place(offsets, size)
-        codes = self._transfers.submit(self._client.batch_put_from, *arguments).result()
+        codes = self._transfer(self._client.batch_put_from, names, offsets, size)
         _require(codes, _NO_SPACE)
         refused = codes.count(_NO_SPACE)
         reason = "Mooncake is full, or has no storage node" if refused else ""
@@ -141,8 +139,15 @@ class MooncakeBackend:
         _require(codes, *_ABSENT)
         return [code == 1 for code in codes]
 
-    def _place(self, offsets: Sequence[int], size: int) -> tuple[list[int], list[int]]:
-        return [self._address + offset for offset in offsets], [size] * len(offsets)
+    def _transfer(
+        self,
+        call: Callable[..., list[int]],
+        names: Sequence[str],
+        offsets: Sequence[int],
+        size: int,
+    ) -> list[int]:
+        addresses = [self._address + offset for offset in offsets]
+        return self._transfers.submit(call, _keys(names), addresses, [size] * len(names)).result()
 
 
 def confine_listeners() -> None:
