@@ -106,6 +106,12 @@ def test_an_adapter_changes_the_output(new_server, version):
     assert_like_transformers(server.model, [ids], [base])
 
 
+def test_dp_attention_matches_transformers(new_server):
+    server = new_server(models.mla(), ["--attn-dp-size", "2"], tp=2, switch="absent")
+    prompts = [models.prompt(tokens, seed=tokens) for tokens in (30, 70, 90)]
+    assert_like_transformers(server.model, prompts, server.generate_many(prompts))
+
+
 def test_the_test_model_shows_wrong_kv_in_its_output_ids(new_server):
     server = new_server(switch="absent", plugins=[SPOIL])
     for seed in range(5):

@@ -16,7 +16,7 @@ from ucm.cli.sglang_client import Answer
 from ucm.store import admin
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_NEW_TOKENS = 10
+_NEW_TOKENS = 12
 _TITLES = {
     "cold": "Cold request",
     "device": "Hit in SGLang's own cache",

@@ -53,6 +53,10 @@ class PlainAttention(TorchNativeAttnBackend):
 
     forward_decode = forward_extend
 
+    def get_cuda_graph_seq_len_fill_value(self) -> int:
+        """DP attention pads batches with sequences of this length."""
+        return 1
+
     def _requests(self, batch: Any) -> Iterator[tuple[slice, Tensor]]:
         """Each request's query rows, and the slots of all its tokens up to the last of them."""
         lengths = batch.seq_lens.tolist()

@@ -1,9 +1,11 @@
 """What the platform class has no method for: threads, addresses, stray files and operators."""
 
+import importlib
 import os
 import socket
 import sys
 import tempfile
+import threading
 from typing import Any
 
 import torch
@@ -40,6 +42,8 @@ def _prepare_rank(**_: Any) -> None:
     from . import operators
 
     operators.install()
+    # tqdm's own lock is a named semaphore, which a killed server leaves in /dev/shm.
+    importlib.import_module("tqdm").tqdm.set_lock(threading.RLock())
     rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
     rendezvous.TCPStore = _store_on_named_host
 

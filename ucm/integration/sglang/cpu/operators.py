@@ -20,6 +20,16 @@ def install() -> None:
     mla.AttentionBackendRegistry.register("torch_native", lambda *_: mla.AttnForwardMethod.MLA)
     _install_recurrent()
     _install_speculation()
+    _install_dp_attention()
+
+
+def _install_dp_attention() -> None:
+    """SGLang has plain forms of these, but picks them only for its own CPU platform."""
+    dp_attention = _module("layers.dp_attention")
+    dp_attention.memcpy_func = dp_attention.memcpy_cpu
+    group = _module("distributed.parallel_state").GroupCoordinator
+    group.all_gather_into_tensor = group._all_gather_into_tensor
+    group.reduce_scatter_tensor = group._reduce_scatter_tensor
 
 
 def _install_recurrent() -> None:
