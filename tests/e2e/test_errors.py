@@ -79,6 +79,12 @@ def test_store_that_cannot_open_on_one_rank_stops_all_with_one_message():
     assert "out of order" in message and "UCM_ON_ERROR=bypass" in message
 
 
+def test_store_that_cannot_open_stops_a_dp_server(tmp_path):
+    (tmp_path / "file").touch()
+    output = Server(dp=2, env={"UCM_HOST_PATH": tmp_path / "file"}).start_fails()
+    assert re.search(f"ucm cannot start: .*{tmp_path}", output)
+
+
 @pytest.mark.parametrize("cause", ["one rank", "host path is a file"])
 def test_bypass_serves_uncached(new_server, tmp_path, cause):
     env, plugins = {"UCM_ON_ERROR": "bypass"}, [RANK_1_CANNOT_OPEN]

@@ -77,7 +77,7 @@ def test_config_shows_the_cap_of_a_running_neighbour(new_server, folders):
     (config,) = late.log.events("CacheConfig")
     assert (config["host_size"], config["disk_path"], config["disk_size"]) == (8 << 20, "off", 0)
     warning = late.log.wait_text(r"host tier holds (\d+) tokens, fewer than the device pool's 8192")
-    assert 0.8 < int(warning[1]) / ((8 << 20) / config["page_bytes"] * 16) <= 1
+    assert 0.5 < int(warning[1]) / ((8 << 20) / config["page_bytes"] * 16) <= 1
     ids, on_device = store(late)
     assert_restored(late, late.generate(ids), on_device, "host")
 

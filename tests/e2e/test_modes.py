@@ -109,18 +109,7 @@ def test_failed_attach_is_an_error_response(new_server):
 
 
 def test_each_dp_attention_replica_logs_for_itself(new_server):
-    cpu_operators = """
-    from sglang.srt.distributed.parallel_state import GroupCoordinator as Group
-    from sglang.srt.layers import dp_attention
-    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
-
-    def register():
-        TorchNativeAttnBackend.get_cuda_graph_seq_len_fill_value = lambda backend: 1
-        dp_attention.memcpy_func = dp_attention.memcpy_cpu
-        Group.all_gather_into_tensor = Group._all_gather_into_tensor
-        Group.reduce_scatter_tensor = Group._reduce_scatter_tensor
-    """
-    server = new_server(models.mla(), ["--attn-dp-size", "2"], tp=2, plugins=[cpu_operators])
+    server = new_server(models.mla(), ["--attn-dp-size", "2"], tp=2)
     assert len(server.log.events("CacheConfig")) == 1
     for writer, reader in ((0, 1), (1, 0)):
         ids = models.prompt(PROMPT)

@@ -12,7 +12,7 @@ from typing import Any
 
 from ucm.config import SettingsError, load_settings
 from ucm.integration.plugin import LINKER_CLASS, LINKER_MODULE, SWITCH, Refusal, is_switched_on
-from ucm.integration.sglang import compat
+from ucm.integration.sglang import compat, patches
 from ucm.integration.sglang.hooks import wrap
 from ucm.integration.sglang.refusals import names_ucm, option_problem
 
@@ -95,7 +95,7 @@ def _check_settings(options: Any) -> None:
 
 def _check_resolved(args: Any) -> None:
     _refuse(option_problem(_resolved(args), given=args))
-    _refuse(compat.report(check_features=True).problem)
+    patches.install()  # here, what cannot be patched is one message rather than one from each rank
 
 
 def _resolved(args: Any) -> Any:

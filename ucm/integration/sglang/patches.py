@@ -63,12 +63,17 @@ def _make_tree(original: Original, ctx: Any) -> Any:
     """SGLang builds no linker, and says nothing, where it picks another kind of cache."""
     from sglang.srt.runtime_context import get_memory
 
+    from ucm.integration.sglang.ranks import Ranks, Replica
+    from ucm.integration.sglang.stopping import stop_replica
+
     tree = original(ctx)
     if names_ucm(get_memory()) and (tree.disable or getattr(tree, "linker", None) is None):
-        raise Refusal(
+        stop_replica(
             f"SGLang keeps no prefix cache that ucm can extend for this model (it chose "
             f"{type(tree).__name__}{', disabled' if tree.disable else ''}). Change the flags "
-            f"that its log names, or {WITHOUT_UCM}."
+            f"that its log names, or {WITHOUT_UCM}.",
+            Ranks.current(),
+            Replica(ctx.params),
         )
     return tree
 

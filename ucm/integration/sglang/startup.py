@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,13 +11,14 @@ from sglang.srt.arg_groups.overrides import resolved_view
 from sglang.srt.mem_cache.utils import get_hash_str
 
 from ucm.config import Settings, SettingsError, load_settings
-from ucm.integration.plugin import Refusal, refuse_original_ucm
+from ucm.integration.plugin import refuse_original_ucm
 from ucm.integration.sglang import compat, patches
 from ucm.integration.sglang.backend import Backend
 from ucm.integration.sglang.identity import Identity, IdentityError
 from ucm.integration.sglang.pools import PoolSet, UnsupportedPool, describe_pools
 from ucm.integration.sglang.ranks import Ranks, Replica
 from ucm.integration.sglang.refusals import option_problem
+from ucm.integration.sglang.stopping import stop_replica
 from ucm.logger import init_logger
 from ucm.store import StoreError
 from ucm.transfer import TransferError
@@ -123,10 +123,4 @@ def _stop(problem: str, ranks: Ranks, replica: Replica) -> NoReturn:
     if _has_served:
         # SGLang answers a failed re-attach with this message, and goes on serving.
         raise RuntimeError(problem)
-    refusal = Refusal(problem)
-    if replica.is_alone:
-        raise refusal
-    if ranks.is_first_in_replica_on_host:
-        print(refusal, file=sys.stderr, flush=True)
-    replica.gather(None)  # the first rank to exit gets the others killed
-    raise SystemExit(1)
+    stop_replica(problem, ranks, replica)

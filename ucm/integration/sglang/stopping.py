@@ -1,0 +1,28 @@
+"""Ends start-up from inside a scheduler, with one message and without hanging the launcher."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from sglang.srt.runtime_context import get_parallel
+
+from ucm.integration.plugin import Refusal
+from ucm.integration.sglang.ranks import Ranks, Replica
+
+
+def stop_replica(problem: str, ranks: Ranks, replica: Replica) -> NoReturn:
+    """Every rank of the replica must call it."""
+    refusal = Refusal(problem)
+    has_siblings = get_parallel().dp_size > 1
+    if replica.is_alone and not has_siblings:
+        raise refusal
+    if ranks.is_first_in_replica_on_host:
+        print(refusal, file=sys.stderr, flush=True)
+    replica.gather(None)  # the first rank to exit gets the others killed
+    if has_siblings:
+        # The DP controller would wait for this replica for ever. SGLang signals a crash so too.
+        os.kill(os.getppid(), signal.SIGQUIT)
+    raise SystemExit(1)
