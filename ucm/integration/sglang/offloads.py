@@ -44,10 +44,6 @@ def _commit(write: Reservation) -> None:
         write.commit()
 
 
-class _NoRoom(Exception):
-    pass
-
-
 class Offloads:
     def __init__(self, backend: Backend, events: Events) -> None:
         self._backend = backend
@@ -111,22 +107,20 @@ class Offloads:
 
     def _run_job(self, runs: list[_Run], fence: Fence, patience_end: float) -> bool:
         try:
-            for run in runs:
-                self._write(run, fence, patience_end)
-        except _NoRoom:
+            if all(self._write(run, fence, patience_end) for run in runs):
+                return True
             self._events.offload_dropped("no_room")
         except Exception as error:
             report_fault("an offload", error)
             self._events.offload_dropped("error")
-        else:
-            return True
         return False
 
-    def _write(self, run: _Run, fence: Fence, patience_end: float) -> None:
+    def _write(self, run: _Run, fence: Fence, patience_end: float) -> bool:
         """Copy in batches, each checksummed and published while the next one is copied."""
         layout = run.pool.layout
         batch_pages = max(1, BATCH_BYTES // (layout.part_bytes * len(run.pool.parts)))
         commit: Future[None] | None = None
+        complete = True
         try:
             for start in range(0, len(run.keys), batch_pages):
                 end = start + batch_pages
@@ -134,11 +128,12 @@ class Offloads:
                 previous, commit = commit, self._committing.submit(_commit, write)
                 if previous is not None:
                     previous.result()
-                if not write.complete:
-                    raise _NoRoom
+                # Going on is cheap, and tells the store to refuse the rest of this prefix too.
+                complete &= write.complete
         finally:
             if commit is not None:
                 commit.result()
+        return complete
 
     def _copy_batch(
         self, run: _Run, start: int, end: int, fence: Fence, patience_end: float
