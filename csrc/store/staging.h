@@ -11,7 +11,7 @@ enum class Shortfall : uint8_t { kNothing, kNoRoom, kGone, kCorrupt, kIoError, k
 
 class Staging {
  public:
-  // Claims slots for what RAM lacks and starts the reads. Waits for no I/O.
+  // Only wakes a reader: making room, which may evict, is not for the caller's thread either.
   Staging(std::shared_ptr<HostTier> host, std::shared_ptr<DiskTier> disk,
           std::shared_ptr<Workers> readers, Pages pages);
   Staging(const Staging&) = delete;
@@ -28,9 +28,8 @@ class Staging {
   void release();
 
  private:
-  struct Reads;
-  Reservation reservation_;
-  std::shared_ptr<Reads> reads_;
+  struct Job;
+  std::shared_ptr<Job> job_;
   size_t ready_ = 0;  // leading pages known to be whole
   bool released_ = false;
 };

@@ -43,7 +43,8 @@ class _LineFormatter(logging.Formatter):
             text += "\n" + self.formatException(record.exc_info)
         if record.stack_info:
             text += "\n" + record.stack_info
-        text = _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+        if not text.isprintable():
+            text = _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
         when = datetime.fromtimestamp(record.created).isoformat(" ", "microseconds")
         return (
             f"[{when}][UC][{record.levelname[0]}] {text} "

@@ -61,6 +61,7 @@ class LocalStaging(Staging):
         self._deadline = self._started + timeout_s
         self._attempts = 0
         self._jobs: list[_core.Staging] = []
+        self._ended: list[_core.Staging] = []
         self._hit = Hit(engine, keys, needs)
         self.wanted_pages = self.staged_pages = self._hit.pages
         if self._hit.pages < len(keys):
@@ -121,17 +122,18 @@ class LocalStaging(Staging):
         short = self.staged_pages < self.wanted_pages
         self.reason = (reason or self.reason or "evicted") if short else ""
         # Another request gave up pages that this one waited for, or a window at an earlier
-        # boundary would save what did arrive. The old jobs pin that until the new ones have.
-        finished, self._jobs = self._jobs, []
+        # boundary would save what did arrive. The ended jobs go on pinning that.
+        self._ended += self._jobs
+        self._jobs = []
         if short and not late and self._attempts < _ATTEMPTS:
             if reason == "abandoned":
                 self._start(self.wanted_pages)
             elif any(need.window is not None for need in self._needs):
                 self._start(self._hit.unbroken_pages)
-        for job in finished:
-            job.release()
+        if not self._jobs:
+            self._drop_jobs()
 
     def _drop_jobs(self) -> None:
-        jobs, self._jobs = self._jobs, []
+        jobs, self._jobs, self._ended = self._jobs + self._ended, [], []
         for job in jobs:
             job.release()
