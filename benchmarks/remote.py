@@ -12,8 +12,6 @@ import time
 from collections.abc import Iterator
 from functools import partial
 
-import numpy as np
-
 from benchmarks.measure import (
     BUILD,
     HEADS,
@@ -24,10 +22,10 @@ from benchmarks.measure import (
     interleave,
     new_keys,
     row,
-    timed,
 )
+from benchmarks.pages import fill, stage_s
 from tests.support.remotes import Mooncake, have_mooncake, loopback_library
-from ucm.store import Need, PageFormat, Shelf, Store, StoreOptions, admin
+from ucm.store import PageFormat, Shelf, Store, StoreOptions
 from ucm.store.remote.mooncake_backend import KEY_PREFIX
 
 # Objects in a call, and threads.
@@ -53,28 +51,11 @@ def ask(client: subprocess.Popen[str], *command: object) -> float:
 
 
 def upload(shelf: Shelf, keys: list[str]) -> None:
-    memory, rng = np.frombuffer(shelf.store.memory, np.uint64), np.random.default_rng()
     with shelf.reserve(keys) as reservation:
         assert (reservation.offsets >= 0).all()
-        for at in reservation.offsets.ravel() // 8:
-            memory[at : at + PART_BYTES // 8] = rng.bit_generator.random_raw(PART_BYTES // 8)
+        fill(shelf, reservation.offsets)
         reservation.commit()
     assert shelf.store.flush(600)
-
-
-def stage_s(shelf: Shelf, keys: list[str]) -> float:
-    """From the call until every page is in RAM, verified and pinned."""
-    store = shelf.store
-    admin.clear(store.options, ["host"], shelf.namespace)
-    before = store.stats()["remote"].read_bytes
-
-    def stage() -> None:
-        with store.stage(keys, [Need(shelf)], 600) as staging:
-            staging.wait()
-
-    elapsed_s = timed(stage)
-    assert store.stats()["remote"].read_bytes - before == len(keys) * len(shelf.parts) * PART_BYTES
-    return elapsed_s
 
 
 def staging(tp: int, size_bytes: int, runs: int) -> Row:
@@ -99,7 +80,7 @@ def staging(tp: int, size_bytes: int, runs: int) -> Row:
             )
             for batch, threads in RAW_SETTINGS
         }
-        seconds = interleave({"ucm": partial(stage_s, shelf, keys)} | raw, runs)
+        seconds = interleave({"ucm": partial(stage_s, "remote", shelf, keys)} | raw, runs)
     best = fastest({name: seconds[name] for name in raw})
     ours, reference = ([size_bytes / s / 1e9 for s in seconds[name]] for name in ("ucm", best))
     return row(f"Mooncake to RAM, TP {tp}", "GB/s", ours, best, reference, 0.85)

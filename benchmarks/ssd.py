@@ -22,8 +22,9 @@ from benchmarks.measure import (
     row,
     timed,
 )
+from benchmarks.pages import fill, stage_s
 from benchmarks.peers import fio, hicache, original
-from ucm.store import Need, PageFormat, Shelf, Store, StoreOptions, admin
+from ucm.store import PageFormat, Shelf, Store, StoreOptions, admin
 
 FORMAT = PageFormat("kv", PART_BYTES, HEADS)
 BATCH_PAGES = 4  # 32 MiB, as the linker commits them
@@ -36,35 +37,23 @@ def open_store(ram: Path, disk: Path, tier_bytes: int) -> Store:
     return store
 
 
-def write(shelf: Shelf, keys: list[str], fill: bool = True) -> float:
+def write(shelf: Shelf, keys: list[str], refill: bool = True) -> float:
     """Seconds from the first commit, which checksums, until the pages are on SSD."""
-    memory, rng = np.frombuffer(shelf.store.memory, np.uint64), np.random.default_rng()
     batches = [
         shelf.reserve(keys[at : at + BATCH_PAGES], keys[at - 1] if at else None, wait_s=60)
         for at in range(0, len(keys), BATCH_PAGES)
     ]
     offsets = np.concatenate([batch.offsets for batch in batches])
     assert (offsets >= 0).all()
-    for at in offsets.ravel() // 8 if fill else ():
-        memory[at : at + PART_BYTES // 8] = rng.bit_generator.random_raw(PART_BYTES // 8)
+    if refill:
+        fill(shelf, offsets)
     before = shelf.store.stats()["disk"].written_bytes
     elapsed_s = timed(lambda: ([batch.commit() for batch in batches], shelf.store.flush(600)))
     assert shelf.store.stats()["disk"].written_bytes - before == offsets.size * PART_BYTES
     return elapsed_s
 
 
-def read(shelf: Shelf, keys: list[str]) -> float:
-    store = shelf.store
-    admin.clear(store.options, ["host"], shelf.namespace)
-    before = store.stats()["disk"].read_bytes
-
-    def stage() -> None:
-        with store.stage(keys, [Need(shelf)], 600) as staging:
-            staging.wait()
-
-    elapsed_s = timed(stage)
-    assert store.stats()["disk"].read_bytes - before == len(keys) * len(shelf.parts) * PART_BYTES
-    return elapsed_s
+read = partial(stage_s, "disk")
 
 
 def best_of(actions: Actions) -> Actions:
@@ -94,6 +83,10 @@ def peer_readers(stack: ExitStack, disk: Path, page_bytes: int, pages: int) -> A
         posix = stack.enter_context(closing(original.Original(disk / "posix", page_bytes, pages)))
         settings = original.READ_SETTINGS
         readers |= best_of({original.name(s): partial(posix.read_s, s) for s in settings})
+        small = original.Original(disk / "posix-small", page_bytes, pages, huge_pages=False)
+        stack.callback(small.close)
+        name = "{}, into 4 KiB pages".format
+        readers |= best_of({name(original.name(s)): partial(small.read_s, s) for s in settings[:2]})
     return readers
 
 
@@ -132,7 +125,7 @@ def writes(size_bytes: int, runs: int) -> Iterator[Row]:
             write(written, new_keys(pages))
         if fio.installed():
             limit = best_of(fio_actions(disk / "fio", size_bytes, "write"))
-            ours = {"ucm": lambda: write(written, new_keys(pages), fill=False)}
+            ours = {"ucm": lambda: write(written, new_keys(pages), refill=False)}
             seconds = interleave(ours | limit, runs)
             [name] = limit
             ours_rates, reference = (rates(size_bytes, seconds[each]) for each in ("ucm", name))
@@ -143,7 +136,7 @@ def writes(size_bytes: int, runs: int) -> Iterator[Row]:
         def read_when(busy: bool) -> float:
             admin.clear(store.options, namespace="read")
             admin.clear(store.options, namespace="write")
-            write(kept, keys, fill=False)
+            write(kept, keys, refill=False)
             if not busy:
                 return read(kept, keys)
             writer = threading.Thread(target=write, args=(written, new_keys(pages), False))

@@ -29,9 +29,9 @@ def name(settings: dict[str, Any]) -> str:
 class Original:
     """Holds `pages` pages of random bytes."""
 
-    def __init__(self, folder: Path, page_bytes: int, pages: int) -> None:
+    def __init__(self, folder: Path, page_bytes: int, pages: int, huge_pages: bool = True) -> None:
         folder.mkdir()
-        arguments = json.dumps([str(folder), page_bytes, pages])
+        arguments = json.dumps([str(folder), page_bytes, pages, huge_pages])
         self._worker = subprocess.Popen(
             [PYTHON, "-I", Path(__file__).with_name("original_worker.py"), arguments],
             stdin=subprocess.PIPE,
