@@ -144,7 +144,7 @@ def test_audit_counts_and_logs_a_spoiled_copy(new_server, tmp_path):
     assert_restored(server, server.generate(ids), on_device, "host")
 
 
-@pytest.mark.parametrize("layout", [{"tp": 2}, {"dp": 2}], ids=str)
+@pytest.mark.parametrize("layout", [{"tp": 2}, {"dp": 2}, {"tp": 2, "version": "0.5.23"}], ids=str)
 def test_sigterm_closes_every_rank_after_its_offloads(new_server, folders, layout):
     slow_offloads = """
     import time

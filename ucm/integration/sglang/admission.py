@@ -83,18 +83,28 @@ class Admission:
             if req is not None and req._ucm_ticket.batches_at_enqueue != self.batches:
                 # Since the first look its pages may have left the device or RAM.
                 self._look(wrapper, req)
-        if rid in self._held and not self._held[rid]._ucm_ticket.voted:
+        # SGLang's prefetch takes device slots, which this pass may have promised to others. So in
+        # that mode nothing is let go from here.
+        if self._prefetch is None and rid in self._held and not self._held[rid]._ucm_ticket.voted:
             self._vote()
         if rid in self._held:
             assert self._stagings is not None
             if self._prefetch is None or wrapper.cache_linker.prefetch_policy != "best_effort":
                 self._stagings.hurry(rid)
                 return False
-            self._let_go(self._held[rid])
+            self.release(rid)
         if not is_ready():
             return False
         self._cleared_rid = rid
         return True
+
+    def may_preempt(self, rid: str) -> bool:
+        """SGLang preempts before it asks `may_admit`, and would do so again at every step."""
+        if rid not in self._held:
+            return True
+        assert self._stagings is not None
+        self._stagings.hurry(rid)
+        return False
 
     def next_round(self, wrapper: Any, req: Any, match: Callable[[], Any]) -> Any:
         """Around each of a request's prefix matches but those for ranking."""
@@ -176,7 +186,7 @@ class Admission:
 
     def _probe(self, wrapper: Any, req: Any) -> None:
         """Let SGLang match the request on the device, and stop it before the external lookup."""
-        load_mode = wrapper.load_mode
+        load_mode, last_node = wrapper.load_mode, req.last_node
         self._probing = req._ucm_ticket
         wrapper.load_mode = "layer_wise"  # in prefetch mode the tree would not call `match`
         try:
@@ -184,6 +194,7 @@ class Admission:
         finally:
             self._probing = None
             wrapper.load_mode = load_mode
+            req.last_node = last_node  # deep in a queue, ranking matches only those without one
 
     @staticmethod
     def _read_tail(ticket: _Ticket, wrapper: Any, key: Any, result: Any) -> None:

@@ -123,9 +123,13 @@ def default_page_size(view: Any) -> int:
         return 1
     if option("speculative_algorithm") and not _drafts_allow_pages(view):
         return 1
-    if _has_only_window_layers(view):
+    # Prefill and decode servers must agree, and the other side may not have ucm.
+    if option("disaggregation_mode") not in (None, "null") or _has_only_window_layers(view):
         return 1
-    multiples = [option("chunked_prefill_size")]
+    # SGLang divides the chunk among attention replicas only after choosing the page size.
+    legacy_replicas = option("dp_size") if option("enable_dp_attention") else 1
+    replicas = max(option("attn_dp_size") or 1, legacy_replicas or 1)
+    multiples = [(option("chunked_prefill_size") or 0) // replicas]
     if option("uses_mamba_radix_cache"):
         multiples.append(option("mamba_track_interval"))
     size = DEFAULT_PAGE_SIZE
@@ -146,6 +150,10 @@ def _drafts_allow_pages(view: Any) -> bool:
     """A tree of drafts can be paged on a few backends only. An unset width is chosen later."""
     if _option(view, "speculative_eagle_topk") == 1:
         return True
+    from sglang.srt.arg_groups.overrides import model_config_of
+
+    if view.attention_backend == "fa3" and model_config_of(view).sliding_window_size:
+        return False
     is_ngram = str(view.speculative_algorithm).upper() == "NGRAM"
     return view.attention_backend in (("flashinfer",) if is_ngram else _PAGED_TREE_BACKENDS)
 

@@ -25,6 +25,7 @@ _INSTALL = "Run `pip install 'sglang>=0.5.23,<1.1'`."
 _LINKER = "sglang.srt.mem_cache.unified_cache.unified_cache_linker"
 _WRAPPER = f"{_LINKER}:UnifiedCacheLinkerWrapper"
 _TREE = "sglang.srt.mem_cache.unified_radix_cache:UnifiedRadixCache"
+_ADDER = "sglang.srt.managers.scheduler_components.prefill_admission:PrefillAdder"
 
 # What ucm calls or wraps, with the leading parameters that it relies on.
 _NEEDED: dict[str, tuple[str, ...]] = {
@@ -45,6 +46,7 @@ _NEEDED_TO_HOLD: dict[str, tuple[str, ...]] = {
     f"{_WRAPPER}.prefetch": ("self", "req"),
     f"{_WRAPPER}._start_prefetch_load": ("self", "request"),
     f"{_TREE}.check_prefetch_progress": ("self", "request"),
+    f"{_ADDER}.preempt_to_schedule": ("self", "req"),
 }
 
 

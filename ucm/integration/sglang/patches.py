@@ -44,6 +44,9 @@ def install() -> None:
     wrap(Wrapper, "release_request", _release_request)
     wrap(Wrapper, "_offload_node", _offload_node)
     if compat.can_hold_requests():
+        from sglang.srt.managers.scheduler_components.prefill_admission import PrefillAdder
+
+        wrap(PrefillAdder, "preempt_to_schedule", _preempt)
         wrap(Wrapper, "prefetch", _enqueue)
         wrap(Wrapper, "_tail_hashes", _tail_hashes)
         wrap(Wrapper, "_start_prefetch_load", _start_prefetch_load)
@@ -144,6 +147,13 @@ def _start_prefetch_load(
     if (linker := _ours(wrapper)) is not None:
         linker.prefetch_rid = request.rid
     return original(wrapper, request, *args, **kwargs)
+
+
+def _preempt(original: Original, adder: Any, req: Any, *args: Any, **kwargs: Any) -> Any:
+    linker = _ours(getattr(adder.tree_cache, "linker", None))
+    if linker is not None and not linker.admission.may_preempt(req.rid):
+        return False
+    return original(adder, req, *args, **kwargs)
 
 
 def _may_admit(original: Original, tree: Any, request: Any) -> Any:

@@ -46,6 +46,7 @@ class Stagings:
         self._timeout_s = timeout_s
         self._started: dict[str, _Started] = {}
         self._postponed: dict[str, Query] = {}
+        self._hurried_at: dict[str, float] = {}
         self._running: set[str] = set()
         self._pinned_pages = 0
         self._next_sweep_at = 0.0
@@ -85,14 +86,26 @@ class Stagings:
                 return False
             self._running.remove(rid)
             started.expires_at = time.monotonic() + TTL_S
+            self._pinned_pages += staging.staged_pages - started.pages
+            started.pages = staging.staged_pages
             self._events.staged(
                 rid, staging.wanted_pages, staging.staged_pages, staging.reason, staging.elapsed_ms
             )
         return True
 
     def hurry(self, rid: str) -> None:
-        """The scheduler would admit this request now: start it if no other staging is ahead."""
-        if rid in self._postponed and not self._running:
+        """The scheduler would admit this request now: start it if no other staging is ahead.
+
+        Its deadline runs from the first such call, however many others are ahead.
+        """
+        if rid not in self._postponed:
+            return
+        pages, now = len(self._postponed[rid].keys), time.monotonic()
+        waited_s = now - self._hurried_at.setdefault(rid, now)
+        if waited_s >= self._timeout_s(pages):
+            self.release(rid)
+            self._events.staged(rid, pages, 0, "timeout", waited_s * 1e3)
+        elif not self._running:
             self._start(rid, self._postponed.pop(rid))
 
     @contained("staging", 0.0)
@@ -115,6 +128,7 @@ class Stagings:
     @contained("staging", None)
     def release(self, rid: str) -> None:
         self._postponed.pop(rid, None)
+        self._hurried_at.pop(rid, None)
         self._running.discard(rid)
         started = self._started.pop(rid, None)
         if started is not None:
@@ -123,6 +137,7 @@ class Stagings:
 
     def release_all(self) -> None:
         self._postponed.clear()
+        self._hurried_at.clear()
         for rid in list(self._started):
             self.release(rid)
 
@@ -138,7 +153,9 @@ class Stagings:
     @contained("staging", None)
     def _start(self, rid: str, query: Query) -> None:
         pages = len(query.keys)
-        staging = self._store.stage(query.keys, query.needs, self._timeout_s(pages))
+        now = time.monotonic()
+        left_s = self._timeout_s(pages) - (now - self._hurried_at.pop(rid, now))
+        staging = self._store.stage(query.keys, query.needs, max(left_s, 0.0))
         if staging.done() and not staging.elapsed_ms:  # it had nothing to read
             staging.release()
             return

@@ -1,0 +1,83 @@
+"""A request that waits for staging must not upset SGLang's other scheduling decisions."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.support import models
+from tests.support.hits import assert_restored, store
+
+# The staging of a prompt of exactly 75 pages ends only once the file named by GO exists.
+HOLD = """
+import os
+from ucm.store import Store
+
+class Held:
+    elapsed_ms, reason, wanted_pages, staged_pages = 1.0, "", 0, 0
+
+    def done(self):
+        return os.path.exists(os.environ["GO"])
+
+    def release(self):
+        pass
+
+def register():
+    stage = Store.stage
+
+    def hold(store, keys, *args):
+        if len(keys) != 75:
+            return stage(store, keys, *args)
+        print("HELD", flush=True)
+        return Held()
+
+    Store.stage = hold
+"""
+HELD_TOKENS = 75 * 16 + 10
+
+
+def test_best_effort_prefetch_takes_no_slots_promised_to_the_batch(new_server, tmp_path):
+    config = json.dumps({"load_mode": "prefetch", "prefetch_policy": "best_effort"})
+    flags = ["--unified-cache-external-linker-config", config, "--max-total-tokens", "2048"]
+    server = new_server(flags=flags, plugins=[HOLD], env={"GO": tmp_path / "never"})
+    held = models.prompt(HELD_TOKENS)
+    server.generate(held[:1100], 1)
+    server.flush()
+    batch = {"input_ids": [models.prompt(1500), held], "sampling_params": {"max_new_tokens": 2}}
+    assert server.post("/generate", batch).status_code == 200
+    assert "HELD" in server.log.text
+
+
+def test_an_urgent_request_preempts_only_once_it_can_run(new_server, tmp_path):
+    flags = ["--enable-priority-scheduling", "--max-running-requests", "1"]
+    env = {"GO": tmp_path / "go", "UCM_LOG_LEVEL": "debug"}
+    server = new_server(flags=[*flags, "--decode-log-interval", "5"], plugins=[HOLD], env=env)
+    blocker = {"input_ids": [5], "rid": "blocker", "priority": 1}
+    blocker["sampling_params"] = {"max_new_tokens": 5000, "ignore_eos": True}
+    with ThreadPoolExecutor() as pool:
+        pool.submit(server.post, "/generate", blocker)
+        server.log.wait("CacheMatch", request_id="blocker")
+        urgent = pool.submit(server.generate, models.prompt(HELD_TOKENS), 2, priority=100)
+        try:
+            server.log.wait_text(r"(?s)HELD(.*?Decode batch){4}")
+            assert server.log.events("CacheRematch") == []
+            env["GO"].touch()
+            assert len(urgent.result().output_ids) == 2
+        finally:
+            server.post("/abort_request", {"abort_all": True})
+
+
+def test_the_default_page_size_divides_each_attention_replicas_chunk(new_server):
+    flags = ["--attn-dp-size", "2", "--chunked-prefill-size", "192"]
+    server = new_server(models.mla(), flags, tp=2, page_size=None)
+    assert server.log.events("CacheConfig")[0]["page_size"] == 32
+
+
+def test_several_samples_and_prompt_logprobs(tp1):
+    ids, on_device = store(tp1)
+    scored = tp1.generate(ids, logprob_start_len=100)
+    assert (scored.external_tokens, scored.output_ids) == (96, on_device.output_ids)
+    tp1.flush()
+    sampling = {"n": 3, "temperature": 1.0, "top_k": 1, "max_new_tokens": 8, "ignore_eos": True}
+    samples = tp1.post("/generate", {"input_ids": ids, "sampling_params": sampling}).json()
+    assert [sample["output_ids"] for sample in samples] == [on_device.output_ids] * 3
+    tp1.flush()
+    assert_restored(tp1, tp1.generate(ids), on_device, "host")
