@@ -13,6 +13,13 @@ execute_process(
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
+# xxhash.h comes from the copy that pyarrow, a build requirement, ships, or else from the system.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c
+    "import importlib.util as u; s = u.find_spec('pyarrow'); print(s.submodule_search_locations[0] if s else '')"
+  OUTPUT_VARIABLE pyarrow_dir OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_path(xxhash_dir xxhash.h HINTS "${pyarrow_dir}/include/arrow/vendored/xxhash" NO_CACHE REQUIRED)
+
 function(ucm_strict target)
   target_compile_options(${target} PRIVATE -Wall -Wextra -Werror)
   target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}/csrc")

@@ -27,7 +27,7 @@ from benchmarks.measure import (
     row,
     timed,
 )
-from ucm.store import Need, PageFormat, Store, StoreOptions
+from ucm.store import Need, PageFormat, Store, StoreOptions, admin
 from ucm.transfer import Buffer, Copier, HostMemory, Move, PoolLayout, open_copier
 from ucm.transfer.device import Device
 from ucm.transfer.native import NativeCopier, default_workers
@@ -66,7 +66,7 @@ class Rank:
         self.keys: list[str] = []
 
     def offload(self) -> None:
-        """As the linker does it: each batch is checksummed while the next is copied."""
+        """As the linker does it: each batch is committed while the next is copied."""
         self.keys = new_keys(self.pages)
         step = OFFLOAD_BATCH_BYTES // (self.layout.parts * PART_BYTES)
         commit = self.committer.submit(lambda: None)
@@ -75,10 +75,14 @@ class Rank:
             write = self.shelf.reserve(self.keys[first : first + step], parent)
             assert (write.offsets >= 0).all()
             indices = self.indices[first * PAGE_SIZE : (first + step) * PAGE_SIZE]
-            self.copier.offload([Move(self.layout, indices, write.offsets)], self.copier.fence())
-            previous, commit = commit, self.committer.submit(write.commit)
+            move = Move(self.layout, indices, write.offsets)
+            hashes = self.copier.offload_hashed(move, self.copier.fence())
+            previous, commit = commit, self.committer.submit(write.commit, hashes)
             previous.result()
         commit.result()
+
+    def assert_checksums_hold(self) -> None:
+        assert admin.check(self.store.options)["host"].bad_pages == 0
 
     def offload_uncommitted(self, copier: Copier) -> None:
         with self.shelf.reserve(new_keys(self.pages)) as write:
@@ -127,6 +131,7 @@ def measure(tp: int, size_bytes: int, runs: int) -> Iterator[Row]:
             "Pool to RAM": (speed(rank.offload), speed(rank.offload_uncommitted, rank.one_thread)),
         }
         rank.offload()
+        rank.assert_checksums_hold()
         for direction, (ours, alone) in directions.items():
             name = f"{direction}, TP {tp}"
             taken = interleave({"ours": ours, "alone": alone, **limits}, runs)

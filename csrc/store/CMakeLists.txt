@@ -1,10 +1,3 @@
-# xxhash.h comes from the copy that pyarrow, a build requirement, ships, or else from the system.
-execute_process(
-  COMMAND "${Python_EXECUTABLE}" -c
-    "import importlib.util as u; s = u.find_spec('pyarrow'); print(s.submodule_search_locations[0] if s else '')"
-  OUTPUT_VARIABLE pyarrow_dir OUTPUT_STRIP_TRAILING_WHITESPACE)
-find_path(xxhash_dir xxhash.h HINTS "${pyarrow_dir}/include/arrow/vendored/xxhash" NO_CACHE REQUIRED)
-
 add_library(ucm_store STATIC
   disk.cpp disk_upkeep.cpp engine.cpp files.cpp format.cpp hash.cpp hash_avx2.cpp host.cpp
   inspect.cpp staging.cpp survey.cpp table.cpp table_recovery.cpp table_slabs.cpp workers.cpp

@@ -10,8 +10,8 @@ namespace {
 
 constexpr uint32_t kTrailerMagic = 0x4D4355u | kFormatVersion << 24;
 
-uint64_t checksum(const std::byte* payload, uint32_t part_bytes, const Trailer& trailer) {
-  return hash64(&trailer, offsetof(Trailer, checksum), hash64(payload, part_bytes, 0));
+uint64_t checksum(uint64_t payload_hash, const Trailer& trailer) {
+  return hash64(&trailer, offsetof(Trailer, checksum), payload_hash);
 }
 
 Trailer trailer_of(const std::byte* part, uint32_t part_bytes) {
@@ -22,9 +22,10 @@ Trailer trailer_of(const std::byte* part, uint32_t part_bytes) {
 
 }  // namespace
 
-void seal_part(std::byte* part, uint32_t part_bytes, Key key, uint32_t number) {
+void seal_part(std::byte* part, uint32_t part_bytes, Key key, uint32_t number,
+               uint64_t payload_hash) {
   Trailer trailer{key, number, kTrailerMagic, 0};
-  trailer.checksum = checksum(part, part_bytes, trailer);
+  trailer.checksum = checksum(payload_hash, trailer);
   std::memcpy(part + part_bytes, &trailer, sizeof trailer);
   // The padding reaches the SSD, and must not carry what the slot held before.
   const uint64_t end = uint64_t{part_bytes} + sizeof trailer;
@@ -34,12 +35,12 @@ void seal_part(std::byte* part, uint32_t part_bytes, Key key, uint32_t number) {
 bool part_is_sound(const std::byte* part, uint32_t part_bytes, Key key, uint32_t number) {
   const Trailer trailer = trailer_of(part, part_bytes);
   return trailer.key == key && trailer.part == number && trailer.magic == kTrailerMagic &&
-         trailer.checksum == checksum(part, part_bytes, trailer);
+         trailer.checksum == checksum(hash64(part, part_bytes, 0), trailer);
 }
 
 bool payload_matches(const std::byte* part, uint32_t part_bytes, const std::byte* payload) {
   const Trailer trailer = trailer_of(part, part_bytes);
-  return trailer.checksum == checksum(payload, part_bytes, trailer);
+  return trailer.checksum == checksum(hash64(payload, part_bytes, 0), trailer);
 }
 
 void Record::seal(uint64_t generation, uint32_t slot) {

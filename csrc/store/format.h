@@ -46,7 +46,9 @@ struct Kind {
   uint32_t space = 0;  // the namespace's tag, for counting and clearing
 };
 
-void seal_part(std::byte* part, uint32_t part_bytes, Key key, uint32_t number);
+// `payload_hash` is the payload's XXH3-64.
+void seal_part(std::byte* part, uint32_t part_bytes, Key key, uint32_t number,
+               uint64_t payload_hash);
 bool part_is_sound(const std::byte* part, uint32_t part_bytes, Key key, uint32_t number);
 // Whether `payload`, held elsewhere, has the checksum in the trailer of `part`.
 bool payload_matches(const std::byte* part, uint32_t part_bytes, const std::byte* payload);

@@ -207,8 +207,9 @@ bool Reservation::extend() {
   return held == claims.size();
 }
 
-size_t Reservation::publish(bool verify) {
-  const Kind& kind = lease.pages.shelf.kind;
+size_t Reservation::publish(bool verify, const uint64_t* hashes) {
+  const Shelf& shelf = lease.pages.shelf;
+  const Kind& kind = shelf.kind;
   std::vector<std::pair<uint32_t, uint32_t>> work;
   for (size_t page = 0; page < held; ++page) {
     for (uint64_t parts = claims[page]; parts != 0; parts &= parts - 1) {
@@ -221,14 +222,18 @@ size_t Reservation::publish(bool verify) {
     const auto [page, part] = work[work.size() - 1 - index];
     std::byte* data = lease.host->slot(lease.ids[page]) + part * kind.shape.stride();
     const Key key = lease.pages.keys[page];
-    if (!verify) seal_part(data, kind.shape.part_bytes, key, kind.first_part + part);
+    if (!verify) {
+      const uint64_t hash = hashes ? hashes[page * shelf.count + part - shelf.begin]
+                                   : hash64(data, kind.shape.part_bytes, 0);
+      seal_part(data, kind.shape.part_bytes, key, kind.first_part + part, hash);
+    }
     const bool sound =
         !verify || part_is_sound(data, kind.shape.part_bytes, key, kind.first_part + part);
     lease.host->table.settle(lease.ids[page], 1ull << part, uint64_t{sound} << part);
     unsound += !sound;
   };
   constexpr uint64_t kWorthThreadsBytes = 1 << 20;
-  if (work.size() * kind.shape.part_bytes > kWorthThreadsBytes) {
+  if (!hashes && work.size() * kind.shape.part_bytes > kWorthThreadsBytes) {
     lease.host->hashers.for_each(work.size(), finish_part);
   } else {
     for (size_t index = 0; index < work.size(); ++index) finish_part(index);

@@ -92,7 +92,8 @@ class Reservation {
   bool extend();
   // Checksums the claimed parts, or checks the trailers they came with, and makes them visible.
   // Returns how many parts were not sound.
-  size_t publish(bool verify);
+  // `hashes`, if given, are the payloads' XXH3-64 by [page, part of the shelf].
+  size_t publish(bool verify, const uint64_t* hashes = nullptr);
   void abort();
 
   Lease lease;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "transfer/hashed.h"
+
 namespace ucm::transfer {
 namespace {
 
@@ -42,6 +44,25 @@ Job::Job(std::vector<Move> moves, i64 host_address, i64 layers, bool to_pool)
   advance();
 }
 
+Job::Job(Move move, i64 host_address)
+    : hashes(move.offsets.size()),
+      moves_{std::move(move)},
+      host_address_(host_address),
+      mode_{false, true},
+      layer_ends_{std::ssize(moves_[0].pages)},
+      unfinished_(1) {
+  unfinished_[0] = layer_ends_[0];
+  advance();
+}
+
+bool Job::can_hash() {
+#if defined(__x86_64__)
+  return __builtin_cpu_supports("avx2");
+#else
+  return true;
+#endif
+}
+
 void Job::wait_layer(i64 layer) {
   if (layer < 0) return;
   layer = std::min(layer, layers() - 1);
@@ -73,6 +94,14 @@ bool Job::work_before(i64 end_task) {
 }
 
 void Job::run(i64 task) {
+  if (!hashes.empty()) {
+    const Move& move = moves_[0];
+    const size_t parts = move.offsets.size() / move.pages.size();
+    gather_hashed(move.buffers.data(), move.buffers.size(), move.pages[task],
+                  &move.offsets[task * parts], parts, host_address_, &hashes[task * parts]);
+    if (--unfinished_[0] == 0) advance();
+    return;
+  }
   const Step& step = *std::prev(std::ranges::upper_bound(steps_, task, {}, &Step::first_task));
   const Move& move = *step.move;
   const size_t parts = move.offsets.size() / move.pages.size();

@@ -7,6 +7,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 import torch
+import xxhash
 
 from tests.gpu import cases
 from ucm.transfer import Move, TransferError, open_copier
@@ -41,6 +42,25 @@ def test_copies_large_enough_for_streaming_stores(heads, dim, alignment, workers
     with closing(NativeCopier([pool.layout], tier.host, 2, Device(CPU), workers)) as copier:
         cases.check_offload(rng, copier, tier, [(pool, rng.sample(range(pages), pages), offsets)])
         cases.check_load(rng, copier, tier, [(pool, rng.sample(range(pages), pages), offsets)])
+
+
+@pytest.mark.parametrize(
+    ("heads", "dim", "alignment"), [(1, 128, 4096), (8, 128, 8), (11, 27, 4096), (3, 2100, 4096)]
+)
+def test_a_hashed_offload_gives_the_same_bytes_and_their_hashes(heads, dim, alignment, monkeypatch):
+    monkeypatch.setattr("ucm.transfer.native._STAYS_IN_CACHE_BYTES", 0)
+    pool = cases.plain_pool(CPU, layers=3, pages=4, page_size=16, heads=heads, dim=dim)
+    tier, rng, found = cases.Tier(8 << 20), random.Random(0), []
+    offsets = tier.take(pool.layout, 4, alignment)
+    offsets[1, 0] = -1
+    with closing(NativeCopier([pool.layout], tier.host, 3, Device(CPU), 1)) as copier:
+        if not copier._can_hash:
+            pytest.skip("the processor has no AVX2")
+        copier.offload = lambda moves, fence: found.append(copier.offload_hashed(*moves, fence))
+        cases.check_offload(rng, copier, tier, [(pool, [2, 0, 3, 1], offsets)])
+    wanted, memory, size = offsets >= 0, tier.host.array(), pool.layout.part_bytes
+    expected = [xxhash.xxh3_64_intdigest(memory[at : at + size]) for at in offsets[wanted]]
+    assert found[0][wanted].tolist() == expected
 
 
 def test_copies_larger_than_one_batch(path, monkeypatch):

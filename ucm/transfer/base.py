@@ -21,6 +21,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ucm.transfer.layout import ByteArray, Int64Array, PoolLayout
 
@@ -148,6 +149,11 @@ class Copier(ABC):
     @abstractmethod
     def offload(self, moves: Sequence[Move], fence: Fence) -> None:
         """Copy device to host, and return when the CPU can read the bytes. Raises TransferError."""
+
+    def offload_hashed(self, move: Move, fence: Fence) -> NDArray[np.uint64] | None:
+        """`offload`, and the XXH3-64 of each part if this path gets them on the way."""
+        self.offload([move], fence)
+        return None
 
     @abstractmethod
     def read_back(self, move: Move) -> ByteArray:

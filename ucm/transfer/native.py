@@ -9,11 +9,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ucm.transfer.base import FailedLoad, Fence, HostMemory, Load, Move, TransferError
 from ucm.transfer.bounds import page_numbers
 from ucm.transfer.device import Device, DeviceCopier, as_transfer_error
-from ucm.transfer.layout import PoolLayout
+from ucm.transfer.layout import Int64Array, PoolLayout
+
+# Reading a copy of this size a second time, to hash it, costs next to nothing.
+_STAYS_IN_CACHE_BYTES = 4 << 20
 
 
 def default_workers() -> int:
@@ -60,6 +64,7 @@ class NativeCopier(DeviceCopier):
             ) from error
         self._tables = {layout: layout.table() for layout in layouts}
         self._host_address = host.address
+        self._can_hash = extension.CAN_HASH
         self._engine = extension.Engine(default_workers() if workers is None else workers)
         # Also at exit or collection, so that no thread copies after the tensors are gone.
         self._stop = weakref.finalize(self, self._engine.close)
@@ -73,18 +78,26 @@ class NativeCopier(DeviceCopier):
     def offload(self, moves: Sequence[Move], fence: Fence) -> None:
         self._start(moves, to_pool=False).finish()
 
+    def offload_hashed(self, move: Move, fence: Fence) -> NDArray[np.uint64] | None:
+        if not self._can_hash or move.size_bytes <= _STAYS_IN_CACHE_BYTES:
+            return super().offload_hashed(move, fence)
+        with as_transfer_error():
+            self._check_usable([move])
+            hashes = self._engine.offload_hashed(self._checked(move), self._host_address)
+        return np.array(hashes, np.uint64).reshape(move.offsets.shape)
+
     def _start(self, moves: Sequence[Move], to_pool: bool) -> NativeLoad:
         # Work on a CPU has ended by the time its fence is made, so there is nothing to wait for.
         with as_transfer_error():
             self._check_usable(moves)
-            checked = []
-            for move in moves:
-                self._chunks.locate(move)
-                pages = page_numbers(move.layout, move.indices)
-                offsets = np.ascontiguousarray(move.offsets)
-                checked.append((self._tables[move.layout], pages, offsets))
+            checked = [self._checked(move) for move in moves]
             job = self._engine.start(checked, self._host_address, self._num_layers, to_pool)
         return NativeLoad(job, self._num_layers - 1)
+
+    def _checked(self, move: Move) -> tuple[Int64Array, Int64Array, Int64Array]:
+        self._chunks.locate(move)
+        pages = page_numbers(move.layout, move.indices)
+        return self._tables[move.layout], pages, np.ascontiguousarray(move.offsets)
 
     def close(self) -> None:
         self._closed = True

@@ -39,9 +39,9 @@ class _Run:
     parent: str | None
 
 
-def _commit(write: Reservation) -> None:
+def _commit(write: Reservation, hashes: Any) -> None:
     with write:
-        write.commit()
+        write.commit(hashes)
 
 
 class Offloads:
@@ -124,8 +124,8 @@ class Offloads:
         try:
             for start in range(0, len(run.keys), batch_pages):
                 end = start + batch_pages
-                write = self._copy_batch(run, start, end, fence, patience_end)
-                previous, commit = commit, self._committing.submit(_commit, write)
+                write, hashes = self._copy_batch(run, start, end, fence, patience_end)
+                previous, commit = commit, self._committing.submit(_commit, write, hashes)
                 if previous is not None:
                     previous.result()
                 # Going on is cheap, and tells the store to refuse the rest of this prefix too.
@@ -137,7 +137,7 @@ class Offloads:
 
     def _copy_batch(
         self, run: _Run, start: int, end: int, fence: Fence, patience_end: float
-    ) -> Reservation:
+    ) -> tuple[Reservation, Any]:
         layout = run.pool.layout
         parent = run.keys[start - 1] if start else run.parent
         write = run.shelf.reserve(
@@ -148,10 +148,11 @@ class Offloads:
         try:
             indices = run.indices[start * layout.page_size : end * layout.page_size]
             move = Move(layout, indices, write.offsets)
+            hashes = None
             if size_bytes := move.size_bytes:
-                self._backend.copier.offload([move], fence)
+                hashes = self._backend.copier.offload_hashed(move, fence)
                 self._events.offloaded(size_bytes)
         except BaseException:
             write.abort()
             raise
-        return write
+        return write, hashes
