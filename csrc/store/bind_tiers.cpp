@@ -66,9 +66,8 @@ void bind_table(nb::module_& m) {
           NoGil())
       .def(
           "limit_lanes",
-          [](Table& t, const std::vector<uint64_t>& free_bytes) {
-            const Table::Lock lock(t);
-            return lock ? t.limit_lanes(free_bytes) : t.geometry().capacity_bytes;
+          [](Table& t, const std::vector<uint64_t>& limits) {
+            if (const Table::Lock lock(t); lock) t.limit_lanes(limits);
           },
           NoGil())
       .def(

@@ -82,8 +82,8 @@ class Table {
   void maintain();
   void release_empty_slabs();
   void bury_slab(uint32_t index);
-  // Keeps each folder within its present files and `free_bytes`. Returns the sum of those limits.
-  uint64_t limit_lanes(const std::vector<uint64_t>& free_bytes);
+  // The most bytes that each folder's slabs may take.
+  void limit_lanes(const std::vector<uint64_t>& limits);
   // Empty if the derived state agrees with the truth; else what is wrong. For tests.
   std::string check_integrity();
 

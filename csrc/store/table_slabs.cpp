@@ -249,14 +249,11 @@ uint64_t Table::lane_room(uint32_t lane, uint64_t lane_bytes) const {
   return limit == 0 ? geometry_.data_bytes : limit - std::min(limit, lane_bytes);
 }
 
-uint64_t Table::limit_lanes(const std::vector<uint64_t>& free_bytes) {
-  const auto used = lane_bytes();
-  uint64_t total = 0;
+void Table::limit_lanes(const std::vector<uint64_t>& limits) {
   for (uint32_t lane = 0; lane < geometry_.lanes; ++lane) {
-    total += header_->lane_limits[lane] = std::max<uint64_t>(used[lane] + free_bytes.at(lane), 1);
+    header_->lane_limits[lane] = std::max<uint64_t>(limits.at(lane), 1);
   }
   slabs_changed();
-  return total;
 }
 
 void Table::slabs_changed() {

@@ -1,5 +1,6 @@
 """File systems that really are small. Mounting them takes root."""
 
+import itertools
 import shutil
 import subprocess
 
@@ -53,7 +54,13 @@ def test_the_tier_stops_short_of_filling_its_file_system(mount, open_store, caps
     store = open_store(disks=(small, large), disk_size=16 * MIB)
     assert "room for only" in capsys.readouterr().out
     write(store, range(60))
-    assert bytes_under(small) > 1.8 * MIB and bytes_under(large) > 5.6 * MIB
+    names = itertools.count(60)
+
+    def both_nearly_full():
+        write(store, [next(names)])
+        return bytes_under(small) > 1.8 * MIB and bytes_under(large) > 5.6 * MIB
+
+    eventually(both_nearly_full)
     assert (store.stats()["disk"].errors, store.stats()["disk"].dropped_writes) == (0, 0)
 
 

@@ -25,7 +25,7 @@ from ucm.store.folders import (
 )
 from ucm.store.geometry import plan_disk, plan_disk_upkeep
 from ucm.store.guard import guarded
-from ucm.store.options import PageFormat, StoreError, StoreOptions
+from ucm.store.options import ALIGNMENT, PageFormat, StoreError, StoreOptions
 
 _ATTACHED_BYTE = 1
 _INDEX_NAME = re.compile(r"disk-[0-9a-f]{16}\.index")
@@ -53,16 +53,26 @@ def open_folders(paths: Sequence[Path], *, create: bool) -> list[Folder]:
     return [folders[identity] for identity in sorted(folders)]
 
 
-def spare_bytes(folders: Sequence[Folder]) -> list[int]:
-    """How much each folder may grow. Folders on one file system share its free space."""
+def folder_limits(folders: Sequence[Folder]) -> list[int]:
+    """What each folder holds, and its share of its file system's free space less a margin."""
     devices = [os.fstat(folder.fd).st_dev for folder in folders]
-    spare = []
-    for folder, device in zip(folders, devices, strict=True):
+    # Files first: one that is made in between is then counted in neither, rather than in both.
+    limits = [_slab_bytes(folder) for folder in folders]
+    for lane, folder in enumerate(folders):
         status = os.fstatvfs(folder.fd)
         margin = min(status.f_blocks * status.f_frsize // 64, 256 << 20)
         free = max(folder.free_bytes() - margin, 0) if status.f_blocks else 1 << 50
-        spare.append(free // devices.count(device))
-    return spare
+        limits[lane] += free // devices.count(devices[lane])
+    return limits
+
+
+def _slab_bytes(folder: Folder) -> int:
+    total = 0
+    for name in folder.names():
+        if name.endswith((".slab", ".records")):
+            with contextlib.suppress(FileNotFoundError):
+                total += -(-os.stat(name, dir_fd=folder.fd).st_size // ALIGNMENT) * ALIGNMENT
+    return total
 
 
 class DiskAttachment:

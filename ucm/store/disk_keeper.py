@@ -16,7 +16,7 @@ from concurrent.futures import Future
 
 from ucm.logger import init_logger
 from ucm.store import _core, namespaces
-from ucm.store.disk_files import DiskAttachment, DiskBusyError, open_folders, spare_bytes
+from ucm.store.disk_files import DiskAttachment, DiskBusyError, folder_limits, open_folders
 from ucm.store.folders import Folder
 from ucm.store.options import PageFormat, StoreError, StoreOptions
 from ucm.store.stats import TierStats
@@ -191,7 +191,8 @@ class DiskKeeper:
     def _fit_free_space(self, attachment: DiskAttachment) -> None:
         """Stops growth short of filling a file system, which the rest of the host needs too."""
         table = attachment.tier.table
-        room_bytes = table.limit_lanes(spare_bytes(attachment.folders))
+        table.limit_lanes(limits := folder_limits(attachment.folders))
+        room_bytes = sum(limits)
         is_short = room_bytes < 0.9 * table.geometry.capacity_bytes
         if is_short and not self._is_short_of_space and table.owner == 0:
             logger.warning_limit(
