@@ -44,7 +44,16 @@ def assert_like_transformers(model, prompts, replies):
 
 @pytest.mark.parametrize("version", VERSIONS)
 @pytest.mark.parametrize(
-    "make", [models.llama, models.mla, models.sliding_window, mamba, models.mla_with_mtp]
+    "make",
+    [
+        models.mla,
+        models.sliding_window,
+        mamba,
+        *(
+            pytest.param(make, marks=pytest.mark.long)
+            for make in (models.llama, models.mla_with_mtp)
+        ),
+    ],
 )
 def test_cold_requests_and_device_hits_match_transformers(new_server, make, version):
     server = new_server(make(), CHUNKS, switch="absent", version=version)
@@ -60,6 +69,7 @@ def test_cold_requests_and_device_hits_match_transformers(new_server, make, vers
 
 
 @pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.long
 def test_a_convolution_state_continues_a_conversation(new_server, version):
     server = new_server(models.short_conv(), switch="absent", version=version)
     first = models.prompt(50, seed=1)
@@ -72,6 +82,7 @@ def test_a_convolution_state_continues_a_conversation(new_server, version):
 
 
 @pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.long
 def test_right_drafts_are_accepted(new_server, version):
     server = new_server(models.llama_drafting_for_itself(), switch="absent", version=version)
     prompts = [models.prompt(tokens, seed=tokens) for tokens in (40, 90)]
@@ -83,6 +94,7 @@ def test_right_drafts_are_accepted(new_server, version):
 
 
 @pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.long
 def test_an_image_decides_the_output_and_the_hit(new_server, version):
     server = new_server(models.vision(), switch="absent", version=version)
     ids = models.IMAGE_TOKENS + models.prompt(40, seed=1)
@@ -94,6 +106,7 @@ def test_an_image_decides_the_output_and_the_hit(new_server, version):
 
 
 @pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.long
 def test_an_adapter_changes_the_output(new_server, version):
     flags = [*models.LORA_FLAGS, "--lora-paths", f"tuned={models.lora()}"]
     server = new_server(flags=flags, switch="absent", version=version)
@@ -106,6 +119,7 @@ def test_an_adapter_changes_the_output(new_server, version):
     assert_like_transformers(server.model, [ids], [base])
 
 
+@pytest.mark.long
 def test_dp_attention_matches_transformers(new_server):
     server = new_server(models.mla(), ["--attn-dp-size", "2"], tp=2, switch="absent")
     prompts = [models.prompt(tokens, seed=tokens) for tokens in (30, 70, 90)]

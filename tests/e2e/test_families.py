@@ -23,7 +23,7 @@ WINDOWS_ONLY = {"layer_types": ["sliding_attention"] * 4}
         ("sliding_window", 1, OLD_SGLANG),
         pytest.param("mamba", 1, None, marks=pytest.mark.long),
         ("mamba", 2, None),
-        ("mamba", 1, OLD_SGLANG),
+        pytest.param("mamba", 1, OLD_SGLANG, marks=pytest.mark.long),
     ],
 )
 def test_the_answer_is_the_same_from_ram_and_from_ssd(new_server, family, tp, version):
@@ -45,7 +45,7 @@ def test_the_answer_is_the_same_from_ram_and_from_ssd(new_server, family, tp, ve
         ("mamba", {"layer_types": ["mamba"] * 4}, []),
         ("sliding_window", WINDOWS_ONLY, ["--disable-hybrid-swa-memory"]),
         ("mamba", {}, PREFETCH),
-        ("sliding_window", {}, PREFETCH),
+        pytest.param("sliding_window", {}, PREFETCH, marks=pytest.mark.long),
         ("llama", {}, ["--kv-cache-dtype", "fp8_e4m3"]),
     ],
     ids=["no attention at all", "windows in a plain pool", "state ahead", "window ahead", "fp8"],

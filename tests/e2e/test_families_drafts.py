@@ -38,6 +38,7 @@ def test_a_hit_needs_as_few_verify_steps_as_a_cold_request(new_server, family, v
     assert restored == cold
 
 
+@pytest.mark.long
 def test_a_draft_whose_heads_are_split_beside_a_target_whose_latent_is_not(new_server):
     server = new_server(models.mla(), models.llama_drafting_for_itself().flags, tp=2)
     assert server.log.wait("CacheConfig")[0]["pools"] == "kv,kv2"

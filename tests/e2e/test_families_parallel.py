@@ -23,7 +23,14 @@ def register():
 """
 
 
-@pytest.mark.parametrize("family", ["llama", "one_kv_head", "mla", "sliding_window"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "llama",
+        "mla",
+        *(pytest.param(name, marks=pytest.mark.long) for name in ("one_kv_head", "sliding_window")),
+    ],
+)
 def test_pages_stored_at_tp_1_hit_at_tp_2_and_the_reverse(new_server, folders, family):
     if family == "one_kv_head":
         options = {"model": models.llama(num_key_value_heads=1), "plugins": [AS_ON_A_GPU]}

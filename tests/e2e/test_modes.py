@@ -35,7 +35,7 @@ def test_prefetch_from_ssd_then_ram(new_server, folders, policy, async_lookup, t
     wait_until(lambda: pinned_pages(server) == 0, "the last pin to go", timeout_s=20)
 
 
-@pytest.mark.parametrize("async_lookup", [False, True])
+@pytest.mark.parametrize("async_lookup", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_best_effort_prefetch_uses_what_has_arrived(new_server, folders, async_lookup):
     (hurried, expected), (queued, on_device) = on_ssd_only(new_server, folders, count=2)
     flags = [*prefetch_flags("best_effort", async_lookup), "--max-running-requests", "1"]

@@ -140,6 +140,7 @@ def test_script_that_calls_launch_server(new_server, version):
     assert_restored(server, server.generate(ids), cold, "host", PROMPT - 1)
 
 
+@pytest.mark.long
 def test_script_that_imports_the_integration_gets_the_page_size(new_server):
     script = LAUNCH_SERVER.format(before="import ucm.integration.sglang")
     (config,) = new_server(script=script, page_size=None).log.events("CacheConfig")

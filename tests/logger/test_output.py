@@ -98,7 +98,7 @@ def test_loggers_are_standard_and_under_ucm():
     early = logging.getLogger("ucm.tests.early")
     assert init_logger("ucm.tests.early") is early
     assert init_logger("ucmish").name == "ucm.ucmish"
-    assert not hasattr(logging.getLogger("tests.elsewhere"), "warning_once")
+    assert not isinstance(logging.getLogger("tests.elsewhere"), type(early))
 
 
 def test_the_host_programs_logging_neither_repeats_nor_silences_lines():

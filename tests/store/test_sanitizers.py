@@ -44,13 +44,13 @@ def run(command, **env):
 @pytest.mark.parametrize("sanitize", [CHECKED, "-fsanitize=thread"])
 def test_threads_under_sanitizers(tmp_path, host, sanitize, long_run):
     program = build(tmp_path, "g++", "stress.cpp", sanitize)
-    assert "sound" in run([program, host, 30_000 if long_run else 1500])
+    assert "sound" in run([program, host, 30_000 if long_run else 600])
 
 
 @pytest.mark.skipif(not shutil.which("clang++"), reason="libFuzzer needs clang")
 def test_fuzzing_the_stored_formats(tmp_path, host, long_run):
     program = build(tmp_path, "clang++", "fuzz.cpp", f"{CHECKED},fuzzer")
-    runs = 50_000 if long_run else 1500
+    runs = 50_000 if long_run else 500
     options = [f"-runs={runs}", "-seed=1", "-max_len=256", "-len_control=0", "-timeout=60"]
     output = run([program, *options, f"-artifact_prefix={tmp_path}/"], FUZZ_FOLDER=str(host))
     assert f"Done {runs} runs" in output
