@@ -55,11 +55,18 @@ Job::Job(Move move, i64 host_address)
   advance();
 }
 
-bool Job::can_hash() {
+bool Job::can_hash([[maybe_unused]] const Move& move, [[maybe_unused]] i64 host_address) {
 #if defined(__x86_64__)
-  return __builtin_cpu_supports("avx2");
+  i64 bits = host_address, part_bytes = 0;
+  for (const i64 offset : move.offsets) bits |= std::max<i64>(offset, 0);
+  for (const Buffer& buffer : move.buffers) {
+    bits |= buffer.row_bytes;
+    part_bytes += buffer.rows * buffer.row_bytes;
+  }
+  return bits % kStripeBytes == 0 && part_bytes >= kLeastHashedBytes &&
+         __builtin_cpu_supports("avx2");
 #else
-  return true;
+  return false;
 #endif
 }
 
@@ -72,9 +79,9 @@ void Job::wait_layer(i64 layer) {
   advanced_.wait(lock, [&] { return layers_done_ > layer; });
 }
 
-bool Job::done() {
+bool Job::has_layer(i64 layer) {
   std::lock_guard lock(mutex_);
-  return layers_done_ == layers();
+  return layers_done_ > std::min(layer, layers() - 1);
 }
 
 double Job::elapsed_ms() {
@@ -94,6 +101,7 @@ bool Job::work_before(i64 end_task) {
 }
 
 void Job::run(i64 task) {
+#if defined(__x86_64__)
   if (!hashes.empty()) {
     const Move& move = moves_[0];
     const size_t parts = move.offsets.size() / move.pages.size();
@@ -102,6 +110,7 @@ void Job::run(i64 task) {
     if (--unfinished_[0] == 0) advance();
     return;
   }
+#endif
   const Step& step = *std::prev(std::ranges::upper_bound(steps_, task, {}, &Step::first_task));
   const Move& move = *step.move;
   const size_t parts = move.offsets.size() / move.pages.size();

@@ -26,7 +26,7 @@ class Job {
   Job(std::vector<Move> moves, i64 host_address, i64 layers, bool to_pool);
   // An offload, a page at a time, that also fills `hashes`.
   Job(Move move, i64 host_address);
-  static bool can_hash();
+  static bool can_hash(const Move& move, i64 host_address);
 
   std::vector<uint64_t> hashes;  // [pages, parts]
 
@@ -37,7 +37,8 @@ class Job {
   void work() { work_before(layer_ends_.back()); }
   bool has_work() const { return next_task_ < layer_ends_.back(); }
   bool to_pool() const { return mode_.to_pool; }
-  bool done();
+  bool has_layer(i64 layer);
+  bool done() { return has_layer(layers() - 1); }
   double elapsed_ms();
 
  private:

@@ -1,76 +1,102 @@
 // Built with -mavx2 on x86-64. It uses no templates, whose AVX2 copies the linker might share.
+//
+// This is XXH3-64's loop for long inputs, fed from the registers of the copy, so that its
+// arithmetic runs while the next loads wait for memory. The library's streaming interface can only
+// alternate with the copy, which is a third slower.
 #include "transfer/hashed.h"
+
+#if defined(__x86_64__)
+
+#include <immintrin.h>
 
 #include <cstring>
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-#if defined(__x86_64__)
-#include <immintrin.h>
-#endif
-
 namespace ucm::transfer {
 namespace {
 
-constexpr i64 kLineBytes = 64;
-constexpr i64 kBlockBytes = 4096;
 constexpr i64 kAheadBytes = 4096;
 constexpr size_t kMaxWriters = 8;
 
+// Constants of the XXH3 specification.
+constexpr i64 kSecretBytes = 192;
+constexpr i64 kBlockStripes = 16;
+constexpr i64 kScrambleAt = kSecretBytes - kStripeBytes, kLastStripeAt = kScrambleAt - 7;
+constexpr i64 kMergeAt = 11;
+constexpr uint64_t kPrimes32[] = {0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D};
+constexpr uint64_t kPrimes64[] = {0x9E3779B185EBCA87, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9,
+                                  0x85EBCA77C2B2AE63, 0x27D4EB2F165667C5};
+constexpr uint64_t kAvalanchePrime = 0x165667919E3779F9;
+
 i64 least(i64 a, i64 b) { return a < b ? a : b; }
 
-// Writes one part, through a block that stays in the nearest cache while it is hashed.
-struct Writer {
-  XXH3_state_t state;
-  alignas(kLineBytes) char block[kBlockBytes];
-  char* to;
-  i64 filled;
+__m256i load(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
 
-  void open(char* part) {
-    XXH3_64bits_reset(&state);
-    to = part;
-    filled = 0;
+// Copies half a stripe past the caches, and adds it to four of the sums.
+__m256i absorb(__m256i sums, char* to, const char* from, const char* secret) {
+  const __m256i data = load(from);
+  _mm256_stream_si256(reinterpret_cast<__m256i*>(to), data);
+  const __m256i keyed = data ^ load(secret);
+  const __m256i product = _mm256_mul_epu32(keyed, _mm256_srli_epi64(keyed, 32));
+  const __m256i neighbours = _mm256_shuffle_epi32(data, _MM_SHUFFLE(1, 0, 3, 2));
+  return _mm256_add_epi64(sums, _mm256_add_epi64(product, neighbours));
+}
+
+__m256i scramble(__m256i sums, const char* secret) {
+  const __m256i mixed = sums ^ _mm256_srli_epi64(sums, 47) ^ load(secret);
+  const __m256i prime = _mm256_set1_epi64x(kPrimes32[0]);
+  const __m256i upper = _mm256_mul_epu32(_mm256_srli_epi64(mixed, 32), prime);
+  return _mm256_add_epi64(_mm256_mul_epu32(mixed, prime), _mm256_slli_epi64(upper, 32));
+}
+
+// Writes one part.
+struct Writer {
+  __m256i sums[2];
+  char* part;
+  i64 stripes_done;
+
+  void open(char* address) {
+    const uint64_t first[] = {kPrimes32[2], kPrimes64[0], kPrimes64[1], kPrimes64[2],
+                              kPrimes64[3], kPrimes32[1], kPrimes64[4], kPrimes32[0]};
+    std::memcpy(sums, first, sizeof sums);
+    part = address;
+    stripes_done = 0;
   }
 
   // `ahead` is what will be read soon after `from`.
-  void append(const char* from, i64 bytes, const char* ahead) {
-    while (bytes > 0) {
-      const i64 step = least(bytes, kBlockBytes - filled);
-      const i64 streamed = stream(from, step, ahead);
-      if (streamed < step) {
-        std::memcpy(block + filled + streamed, from + streamed, step - streamed);
-        std::memcpy(to + filled + streamed, from + streamed, step - streamed);
-      }
-      from += step, ahead += step, bytes -= step;
-      if ((filled += step) == kBlockBytes) flush();
-    }
-  }
-
-  // Copies whole lines past the caches, if they are aligned. Returns the bytes done.
-  i64 stream([[maybe_unused]] const char* from, [[maybe_unused]] i64 bytes,
-             [[maybe_unused]] const char* ahead) {
-    i64 at = 0;
-#if defined(__x86_64__)
-    if (reinterpret_cast<uintptr_t>(to + filled) % kLineBytes != 0) return 0;
-    char* const kept = block + filled;
-    char* const stored = to + filled;
-    for (; at + kLineBytes <= bytes; at += kLineBytes) {
+  void append(const char* from, i64 bytes, const char* ahead, i64 last_stripe, const char* secret) {
+    __m256i low = sums[0], high = sums[1];
+    i64 stripe = stripes_done;
+    char* const to = part + stripe * kStripeBytes;
+    for (i64 at = 0; at < bytes; at += kStripeBytes, ++stripe) {
       __builtin_prefetch(ahead + at, 0, 2);
-      for (i64 half = at; half < at + kLineBytes; half += sizeof(__m256i)) {
-        const __m256i value = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + half));
-        _mm256_storeu_si256(reinterpret_cast<__m256i*>(kept + half), value);
-        _mm256_stream_si256(reinterpret_cast<__m256i*>(stored + half), value);
+      const i64 place = stripe & (kBlockStripes - 1);
+      const char* key = secret + (stripe == last_stripe ? kLastStripeAt : 8 * place);
+      low = absorb(low, to + at, from + at, key);
+      high = absorb(high, to + at + 32, from + at + 32, key + 32);
+      if (place == kBlockStripes - 1 && stripe != last_stripe) {
+        low = scramble(low, secret + kScrambleAt);
+        high = scramble(high, secret + kScrambleAt + 32);
       }
     }
-#endif
-    return at;
+    sums[0] = low, sums[1] = high;
+    stripes_done = stripe;
   }
 
-  void flush() {
-    XXH3_64bits_update(&state, block, filled);
-    to += filled;
-    filled = 0;
+  uint64_t digest(const char* secret) const {
+    const __m256i keyed[] = {sums[0] ^ load(secret + kMergeAt),
+                             sums[1] ^ load(secret + kMergeAt + 32)};
+    uint64_t words[8];
+    std::memcpy(words, keyed, sizeof words);
+    uint64_t hash = stripes_done * kStripeBytes * kPrimes64[0];
+    for (int i = 0; i < 8; i += 2) {
+      const __uint128_t product = static_cast<__uint128_t>(words[i]) * words[i + 1];
+      hash += static_cast<uint64_t>(product ^ product >> 64);
+    }
+    hash = (hash ^ hash >> 37) * kAvalanchePrime;
+    return hash ^ hash >> 32;
   }
 };
 
@@ -83,6 +109,10 @@ const char* row_address(const Buffer& buffer, i64 page, i64 part, i64 row) {
 
 void gather_hashed(const Buffer* buffers, size_t buffer_count, i64 page, const i64* offsets,
                    size_t parts, i64 host_address, uint64_t* hashes) {
+  char secret[kSecretBytes];
+  XXH3_generateSecret_fromSeed(secret, 0);
+  const Buffer& last = buffers[buffer_count - 1];
+  const i64 last_stripe = (last.start + last.rows * last.row_bytes) / kStripeBytes - 1;
   Writer writers[kMaxWriters];
   for (size_t first = 0; first < parts; first += kMaxWriters) {
     const i64 count = least(kMaxWriters, parts - first);
@@ -101,18 +131,16 @@ void gather_hashed(const Buffer* buffers, size_t buffer_count, i64 page, const i
           const char* ahead = later < buffer.rows
                                   ? row_address(buffer, page, first + i, later)
                                   : row_address(next, page, first + i, later - buffer.rows);
-          writers[i].append(row_address(buffer, page, first + i, row), buffer.row_bytes, ahead);
+          writers[i].append(row_address(buffer, page, first + i, row), buffer.row_bytes, ahead,
+                            last_stripe, secret);
         }
       }
     }
-    for (i64 i = 0; i < count; ++i) {
-      writers[i].flush();
-      hashes[first + i] = XXH3_64bits_digest(&writers[i].state);
-    }
+    for (i64 i = 0; i < count; ++i) hashes[first + i] = writers[i].digest(secret);
   }
-#if defined(__x86_64__)
   _mm_sfence();
-#endif
 }
 
 }  // namespace ucm::transfer
+
+#endif

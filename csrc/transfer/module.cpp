@@ -1,12 +1,14 @@
-// ucm.transfer._copy. Its only caller, ucm/transfer/native.py, checks all bounds.
+// ucm.transfer._copy. Its only caller, ucm/transfer/native.py, checks the shapes of a move.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstring>
 
+#include "transfer/bounds.h"
 #include "transfer/engine.h"
 
 namespace nb = nanobind;
@@ -17,9 +19,6 @@ namespace {
 template <ptrdiff_t... kShape>
 using Array = nb::ndarray<const int64_t, nb::shape<kShape...>, nb::c_contig, nb::device::cpu>;
 
-// A pool's table of buffers, the pages, and the offsets of their parts.
-using MoveArrays = std::tuple<Array<-1, sizeof(Buffer) / sizeof(i64)>, Array<-1>, Array<-1, -1>>;
-
 template <typename Item, typename Source>
 std::vector<Item> to_vector(const Source& array) {
   std::vector<Item> items(array.nbytes() / sizeof(Item));
@@ -27,28 +26,64 @@ std::vector<Item> to_vector(const Source& array) {
   return items;
 }
 
-Move to_move(const MoveArrays& arrays) {
-  const auto& [buffers, pages, offsets] = arrays;
-  if (offsets.shape(0) != pages.shape(0)) throw nb::value_error("each page needs its offsets");
-  return {to_vector<Buffer>(buffers), to_vector<i64>(pages), to_vector<i64>(offsets)};
+struct Pool {
+  std::vector<Buffer> buffers;
+  i64 page_size, pages, part_bytes;
+  Chunks chunks;
+};
+
+void make_pool(Pool* pool, Array<-1, sizeof(Buffer) / sizeof(i64)> table, i64 page_size, i64 pages,
+               i64 part_bytes, Array<-1> chunk_starts, Array<-1> chunk_ends) {
+  new (pool) Pool{to_vector<Buffer>(table),
+                  page_size,
+                  pages,
+                  part_bytes,
+                  {to_vector<i64>(chunk_starts), to_vector<i64>(chunk_ends)}};
 }
 
-std::shared_ptr<Job> start(Engine& engine, const std::vector<MoveArrays>& arrays, i64 host_address,
-                           i64 layers, bool to_pool) {
+// A pool; the slots' address, stride, and whether they have 64 bits or 32; the parts' offsets.
+using MoveArguments = std::tuple<const Pool*, uintptr_t, i64, bool, Array<-1, -1>>;
+
+Move checked(const MoveArguments& arguments) {
+  const auto& [pool, slots, stride, is_wide, table] = arguments;
+  const size_t count = table.shape(0);
+  auto offsets = to_vector<i64>(table);
+  auto pages = is_wide ? page_numbers(reinterpret_cast<const int64_t*>(slots), stride, count,
+                                      pool->page_size, pool->pages)
+                       : page_numbers(reinterpret_cast<const int32_t*>(slots), stride, count,
+                                      pool->page_size, pool->pages);
+  if (!pages || !pool->chunks.hold(offsets, pool->part_bytes))
+    throw nb::index_error("a move is out of bounds");
+  return {pool->buffers, std::move(*pages), std::move(offsets)};
+}
+
+std::shared_ptr<Job> start(Engine& engine, const std::vector<MoveArguments>& arguments,
+                           i64 host_address, i64 layers, bool to_pool) {
   if (layers < 1) throw nb::value_error("a copy needs at least one layer");
   std::vector<Move> moves;
-  for (const MoveArrays& each : arrays) moves.push_back(to_move(each));
+  for (const MoveArguments& each : arguments) moves.push_back(checked(each));
   auto job = std::make_shared<Job>(std::move(moves), host_address, layers, to_pool);
   engine.submit(job);
   return job;
 }
 
-std::vector<uint64_t> offload_hashed(Engine& engine, const MoveArrays& arrays, i64 host_address) {
-  const auto job = std::make_shared<Job>(to_move(arrays), host_address);
+// Copies nothing if it cannot hash.
+std::optional<std::vector<uint64_t>> offload_hashed(Engine& engine, const MoveArguments& arguments,
+                                                    i64 host_address) {
+  Move move = checked(arguments);
+  if (!Job::can_hash(move, host_address)) return std::nullopt;
+  const auto job = std::make_shared<Job>(std::move(move), host_address);
   const nb::gil_scoped_release release;
   engine.submit(job);
   job->finish();
   return job->hashes;
+}
+
+// Keeps the GIL unless it has to wait: getting it back from a busy thread takes milliseconds.
+void wait_layer(Job& job, i64 layer) {
+  if (job.has_layer(layer)) return;
+  const nb::gil_scoped_release release;
+  job.wait_layer(layer);
 }
 
 }  // namespace
@@ -56,16 +91,15 @@ std::vector<uint64_t> offload_hashed(Engine& engine, const MoveArrays& arrays, i
 
 NB_MODULE(_copy, module) {
   using namespace ucm::transfer;
-  using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
-  module.attr("CAN_HASH") = Job::can_hash();
+  nb::class_<Pool>(module, "Pool").def("__init__", &make_pool);
   nb::class_<Job>(module, "Job")
-      .def("wait_layer", &Job::wait_layer, WithoutGil())
+      .def("wait_layer", &wait_layer)
       .def("done", &Job::done)
       .def("elapsed_ms", &Job::elapsed_ms);
   nb::class_<Engine>(module, "Engine")
       .def(nb::init<int>())
       .def("start", &start)
       .def("offload_hashed", &offload_hashed)
-      .def("close", &Engine::close, WithoutGil());
+      .def("close", &Engine::close, nb::call_guard<nb::gil_scoped_release>());
 }

@@ -146,6 +146,12 @@ class Copier(ABC):
     def load(self, moves: Sequence[Move], fence: Fence) -> Load:
         """Start copying host to device, layer by layer. Never blocks; failures come in `finish`."""
 
+    def fence_and_load(self, moves: Sequence[Move]) -> Load:
+        """`fence` and `load`, for moves whose indices may change once this has returned."""
+        fence = self.fence([move.indices for move in moves])
+        pairs = zip(moves, fence.indices, strict=True)
+        return self.load([Move(move.layout, kept, move.offsets) for move, kept in pairs], fence)
+
     @abstractmethod
     def offload(self, moves: Sequence[Move], fence: Fence) -> None:
         """Copy device to host, and return when the CPU can read the bytes. Raises TransferError."""

@@ -26,7 +26,7 @@ class Chunks:
 
     def locate(self, move: Move) -> Int64Array:
         """Check a move without reading its indices. Returns each part's chunk, -1 if skipped."""
-        _check_shapes(move)
+        check_shapes(move)
         offsets = move.offsets
         chunk = np.searchsorted(self.starts, offsets, side="right") - 1
         good = (offsets <= self.ends[chunk] - move.layout.part_bytes) & (chunk >= 0)
@@ -40,7 +40,7 @@ class Chunks:
         return chunk
 
 
-def _check_shapes(move: Move) -> None:
+def check_shapes(move: Move) -> None:
     layout, indices, offsets = move.layout, move.indices, move.offsets
     if (
         offsets.dtype != np.int64
@@ -68,8 +68,7 @@ def page_numbers(layout: PoolLayout, indices: torch.Tensor) -> Int64Array:
         raise bad_indices(layout.name)
     slots = slots.reshape(-1, layout.page_size)
     pages = slots[:, 0] // layout.page_size
-    # A rising run from a page's first slot to its last is that page. This runs on the scheduler
-    # thread, where building the expected slots would cost more than the rest of a load.
+    # A rising run from a page's first slot to its last is that page.
     first = pages * layout.page_size
     ends_match = (slots[:, 0] == first) & (slots[:, -1] == first + layout.page_size - 1)
     in_pool = (pages >= 0) & (pages < layout.pages)

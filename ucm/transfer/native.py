@@ -9,15 +9,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from ucm.transfer.base import FailedLoad, Fence, HostMemory, Load, Move, TransferError
-from ucm.transfer.bounds import page_numbers
-from ucm.transfer.device import Device, DeviceCopier, as_transfer_error
-from ucm.transfer.layout import Int64Array, PoolLayout
+from ucm.transfer.bounds import check_shapes, page_numbers
+from ucm.transfer.device import Device, DeviceCopier
+from ucm.transfer.layout import PoolLayout
 
 # Reading a copy of this size a second time, to hash it, costs next to nothing.
 _STAYS_IN_CACHE_BYTES = 4 << 20
+# Work on a CPU has ended by the time its fence is made, so there is nothing to wait for.
+_NO_FENCE = Fence()
 
 
 def default_workers() -> int:
@@ -62,9 +65,12 @@ class NativeCopier(DeviceCopier):
             raise TransferError(
                 f"the C++ copy does not import ({error}): install ucm with `pip install .`"
             ) from error
-        self._tables = {layout: layout.table() for layout in layouts}
+        chunks = self._chunks.starts, self._chunks.ends
+        self._pools = {
+            each: extension.Pool(each.table(), each.page_size, each.pages, each.part_bytes, *chunks)
+            for each in layouts
+        }
         self._host_address = host.address
-        self._can_hash = extension.CAN_HASH
         self._engine = extension.Engine(default_workers() if workers is None else workers)
         # Also at exit or collection, so that no thread copies after the tensors are gone.
         self._stop = weakref.finalize(self, self._engine.close)
@@ -75,29 +81,50 @@ class NativeCopier(DeviceCopier):
         except TransferError as error:
             return FailedLoad(error)
 
+    def fence_and_load(self, moves: Sequence[Move]) -> Load:
+        return self.load(moves, _NO_FENCE)  # which has read the indices when it returns
+
     def offload(self, moves: Sequence[Move], fence: Fence) -> None:
         self._start(moves, to_pool=False).finish()
 
     def offload_hashed(self, move: Move, fence: Fence) -> NDArray[np.uint64] | None:
-        if not self._can_hash or move.size_bytes <= _STAYS_IN_CACHE_BYTES:
-            return super().offload_hashed(move, fence)
-        with as_transfer_error():
-            self._check_usable([move])
-            hashes = self._engine.offload_hashed(self._checked(move), self._host_address)
-        return np.array(hashes, np.uint64).reshape(move.offsets.shape)
+        if move.size_bytes > _STAYS_IN_CACHE_BYTES:
+            try:
+                hashes = self._engine.offload_hashed(*self._arguments([move]), self._host_address)
+            except Exception as error:
+                raise self._explain(error, [move]) from None
+            if hashes is not None:
+                return np.array(hashes, np.uint64).reshape(move.offsets.shape)
+        return super().offload_hashed(move, fence)
 
     def _start(self, moves: Sequence[Move], to_pool: bool) -> NativeLoad:
-        # Work on a CPU has ended by the time its fence is made, so there is nothing to wait for.
-        with as_transfer_error():
-            self._check_usable(moves)
-            checked = [self._checked(move) for move in moves]
-            job = self._engine.start(checked, self._host_address, self._num_layers, to_pool)
+        try:
+            arguments = self._arguments(moves)
+            job = self._engine.start(arguments, self._host_address, self._num_layers, to_pool)
+        except Exception as error:
+            raise self._explain(error, moves) from None
         return NativeLoad(job, self._num_layers - 1)
 
-    def _checked(self, move: Move) -> tuple[Int64Array, Int64Array, Int64Array]:
-        self._chunks.locate(move)
-        pages = page_numbers(move.layout, move.indices)
-        return self._tables[move.layout], pages, np.ascontiguousarray(move.offsets)
+    def _arguments(self, moves: Sequence[Move]) -> list[tuple[Any, ...]]:
+        self._check_usable(moves)
+        arguments = []
+        for move in moves:
+            check_shapes(move)
+            slots, offsets = move.indices, np.ascontiguousarray(move.offsets)
+            is_wide = slots.dtype is torch.int64
+            pool = self._pools[move.layout]
+            arguments.append((pool, slots.data_ptr(), slots.stride(0), is_wide, offsets))
+        return arguments
+
+    def _explain(self, error: Exception, moves: Sequence[Move]) -> TransferError:
+        """The extension only says that a move is out of bounds. The slower checks say how."""
+        if isinstance(error, TransferError):
+            return error
+        if isinstance(error, IndexError):
+            for move in moves:
+                self._chunks.locate(move)
+                page_numbers(move.layout, move.indices)
+        return TransferError(f"{type(error).__name__}: {error}")
 
     def close(self) -> None:
         self._closed = True
