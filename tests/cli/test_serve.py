@@ -128,4 +128,4 @@ def test_without_arguments_it_asks_for_a_model(host):
 def test_without_sglang_it_says_what_to_install(host, monkeypatch):
     monkeypatch.setitem(sys.modules, "sglang", None)
     for arguments in (["serve", "--model-path", "m"], ["demo"]):
-        assert "pip install 'ucm-linker[sglang]'" in host.run(*arguments, status=2).output
+        assert "pip install '.[sglang]'" in host.run(*arguments, status=2).output

@@ -50,7 +50,8 @@ def command(cpu: bool, sglang_args: tuple[str, ...]) -> None:
 def require_sglang() -> None:
     if importlib.util.find_spec("sglang") is None:
         raise click.UsageError(
-            "SGLang is not installed in this environment: pip install 'ucm-linker[sglang]'"
+            "SGLang is not installed in this environment: in a clone of ucm, run "
+            "`pip install '.[sglang]'`"
         )
 
 

@@ -56,5 +56,5 @@ def test_options_are_never_printed():
 
 def test_a_missing_client_package_names_the_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "mooncake", None)
-    with pytest.raises(StoreError, match=r"pip install 'ucm-linker\[mooncake\]'"):
+    with pytest.raises(StoreError, match=r"pip install '\.\[mooncake\]'"):
         probe("mooncake://127.0.0.1:1")

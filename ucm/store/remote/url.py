@@ -62,7 +62,7 @@ def require_client(url: RemoteUrl) -> None:
     if isinstance(url, MooncakeUrl) and importlib.util.find_spec("mooncake") is None:
         raise StoreError(
             f"UCM_REMOTE_URL is {url}, but Mooncake's client is not installed: run "
-            "`pip install 'ucm-linker[mooncake]'`, or on a machine without CUDA "
+            "`pip install '.[mooncake]'` in a clone of ucm, or on a machine without CUDA "
             "`pip install mooncake-transfer-engine-non-cuda`"
         )
 
