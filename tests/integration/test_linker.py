@@ -157,9 +157,9 @@ def test_batches_overlap_and_name_their_parents(engine, monkeypatch):
         reserved.append((parent, keys))
         return reserve(shelf, keys, parent, wait_s)
 
-    def commit_after_the_next_batch_began(write):
+    def commit_after_the_next_batch_began(write, hashes):
         wait_until(lambda: len(reserved) > 1, "the second batch", 10)
-        commit(write)
+        commit(write, hashes)
 
     monkeypatch.setattr(Reservation, "commit", commit_after_the_next_batch_began)
     monkeypatch.setattr(Shelf, "reserve", record)

@@ -1,5 +1,6 @@
 import io
 import logging
+import logging.handlers
 import os
 import re
 import subprocess
@@ -8,7 +9,7 @@ import threading
 
 import pytest
 
-from ucm.logger import configure, init_logger, to_stderr
+from ucm.logger import configure, init_logger, quick_info, to_stderr
 from ucm.logger.output import configure_from_environment
 
 LINE = re.compile(
@@ -174,3 +175,16 @@ def test_lines_go_to_stderr_only_while_asked(capsys):
     out, err = capsys.readouterr()
     assert [event["text"] for event in events(out) + events(err)] == ["usual", "aside"]
     assert len(events(err)) == 1
+
+
+@pytest.mark.parametrize("has_listener", [False, True])
+def test_a_quick_line_is_like_any_other(capsys, monkeypatch, has_listener):
+    heard = logging.handlers.BufferingHandler(10)
+    if has_listener:
+        monkeypatch.setattr(logger.parent, "handlers", [*logger.parent.handlers, heard])
+    quick_info(logger, "100% of\ntwo"), logger.info("100% of\ntwo")
+    quick, usual = events(capsys.readouterr().out)
+    assert quick == usual and len(heard.buffer) == 2 * has_listener
+    configure("warning")
+    quick_info(logger, "unseen")
+    assert capsys.readouterr().out == ""

@@ -9,8 +9,17 @@ The environment's log settings apply from import; `configure` replaces them.
 
 from ucm.logger.ids import escape, unescape
 from ucm.logger.logger import Logger, init_logger
-from ucm.logger.output import LEVELS, configure, configure_from_environment, to_stderr
+from ucm.logger.output import LEVELS, configure, configure_from_environment, quick_info, to_stderr
 
-__all__ = ["LEVELS", "Logger", "configure", "escape", "init_logger", "to_stderr", "unescape"]
+__all__ = [
+    "LEVELS",
+    "Logger",
+    "configure",
+    "escape",
+    "init_logger",
+    "quick_info",
+    "to_stderr",
+    "unescape",
+]
 
 configure_from_environment()

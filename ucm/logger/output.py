@@ -9,6 +9,7 @@ import re
 import socket
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -34,6 +35,16 @@ DEFAULT_MAX_SIZE_BYTES = 5 * MIB
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
+def _line(created_s: float, level: str, text: str, file: str, number: int, function: str) -> str:
+    if not text.isprintable():
+        text = _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+    when = datetime.fromtimestamp(created_s).isoformat(" ", "microseconds")
+    return (
+        f"[{when}][UC][{level}] {text} "
+        f"[{os.getpid()},{threading.get_native_id()}][{file}:{number},{function}]"
+    )
+
+
 class _LineFormatter(logging.Formatter):
     """One event is one line, its traceback included."""
 
@@ -43,14 +54,8 @@ class _LineFormatter(logging.Formatter):
             text += "\n" + self.formatException(record.exc_info)
         if record.stack_info:
             text += "\n" + record.stack_info
-        if not text.isprintable():
-            text = _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
-        when = datetime.fromtimestamp(record.created).isoformat(" ", "microseconds")
-        return (
-            f"[{when}][UC][{record.levelname[0]}] {text} "
-            f"[{os.getpid()},{threading.get_native_id()}]"
-            f"[{record.filename}:{record.lineno},{record.funcName}]"
-        )
+        place = record.filename, record.lineno, record.funcName
+        return _line(record.created, record.levelname[0], text, *place)
 
 
 class _Console(logging.Handler):
@@ -60,18 +65,22 @@ class _Console(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            line = self.format(record) + "\n"
+            line = self.format(record)
         except Exception:
             self.handleError(record)
-            return
+        else:
+            self.write(line + "\n")
+
+    def write(self, line: str) -> None:
         stream = sys.stderr if self.use_stderr else sys.stdout
-        # A closed or missing stream must not fail the request that is being logged.
-        with suppress(OSError, ValueError, AttributeError):
+        try:
             try:
                 stream.write(line)
             except UnicodeEncodeError:
                 stream.write(line.encode("ascii", "backslashreplace").decode())
             stream.flush()
+        except (OSError, ValueError, AttributeError):
+            pass  # a closed or missing stream must not fail the request that is being logged
 
 
 class _ProcessFile(logging.handlers.RotatingFileHandler):
@@ -128,6 +137,22 @@ class _ProcessFile(logging.handlers.RotatingFileHandler):
 _formatter = _LineFormatter()
 _console = _Console()
 _console.setFormatter(_formatter)
+
+
+def quick_info(logger: logging.Logger, text: str) -> None:
+    """`logger.info(text)`, at a third of the cost if the console is all that listens."""
+    root = logger.parent
+    is_plain = root is not None and root.handlers == [_console] and not root.propagate
+    if not is_plain or logger.handlers or logger.filters or not logger.propagate:
+        logger.info("%s", text, stacklevel=2)
+    elif logger.isEnabledFor(logging.INFO):
+        caller = sys._getframe(1)
+        code = caller.f_code
+        file = code.co_filename.rpartition("/")[2]
+        line = _line(time.time(), "I", text, file, caller.f_lineno, code.co_name)
+        assert _console.lock is not None
+        with _console.lock:
+            _console.write(line + "\n")
 
 
 def configure(

@@ -19,7 +19,7 @@ from weakref import WeakValueDictionary
 from sglang.srt.mem_cache.unified_cache.components import LinkerTransferPhase
 
 from ucm.integration.sglang import compat
-from ucm.integration.sglang.backend import Backend, Query
+from ucm.integration.sglang.backend import Backend, Query, kv_keys
 from ucm.integration.sglang.events import Events
 from ucm.integration.sglang.guard import contained
 from ucm.integration.sglang.ranks import Replica
@@ -151,7 +151,7 @@ class Admission:
         """Where requests cannot be held, the first lookup for admission stages, and blocks."""
         if rid == self._blocking_rid and self._stagings is not None:
             self._blocking_rid = None
-            if (query := self._query(transfers)) is not None:
+            if (query := self._query(kv_keys(transfers), transfers)) is not None:
                 self._stagings.run(rid, query)
 
     def stage_ms(self, rid: str) -> float:
@@ -177,7 +177,9 @@ class Admission:
         if not ticket.keys:
             return
         if not self._stagings.covers(req.rid) or ticket.device_tokens < device_tokens_before:
-            query = self._query(_lookup_transfers(wrapper, ticket.keys))
+            assert self._backend is not None
+            transfers = _lookup_transfers(wrapper, ticket.keys) if self._backend.has_windows else ()
+            query = self._query(ticket.keys, transfers)
             if query is not None:
                 self._stagings.begin(req.rid, query)
         if not (self._replica.is_alone and self._stagings.is_done(req.rid)):
@@ -206,20 +208,20 @@ class Admission:
             ticket.device_tokens = device_tokens
 
     @contained("staging", None)
-    def _query(self, transfers: Sequence[Any]) -> Query | None:
+    def _query(self, keys: Sequence[str], transfers: Sequence[Any]) -> Query | None:
         assert self._backend is not None
-        return self._backend.query(transfers)
+        return self._backend.query(keys, transfers)
 
     def _vote(self) -> None:
         assert self._stagings is not None
         held = list(self._held.values())
+        if not all(self._stagings.is_done(req.rid) for req in held):
+            time.sleep(0)  # staging threads need the GIL, and an idle scheduler spins
         verdicts = self._replica.all_true([self._stagings.is_done(req.rid) for req in held])
         for req, is_done in zip(held, verdicts, strict=True):
             req._ucm_ticket.voted = True
             if is_done:
                 self._let_go(req)
-        if self._held:
-            time.sleep(0)  # staging threads need the GIL, and an idle scheduler spins
 
     def _let_go(self, req: Any) -> None:
         del self._held[req.rid]

@@ -15,11 +15,11 @@ if TYPE_CHECKING:
     from ucm.integration.sglang.pools import PoolSet
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Query:
     """What SGLang asks for, in the store's terms."""
 
-    keys: list[str]
+    keys: Sequence[str]
     needs: list[Need]
 
 
@@ -49,11 +49,13 @@ class Backend:
             raise
         # Trailing state is kept at a few boundaries only, so chained pools set the cost of a page.
         formats = [pool.format for pool in pools.pools]
+        self.has_windows = not all(fmt.chained for fmt in formats)
         formats = [fmt for fmt in formats if fmt.chained] or formats
         self.page_bytes = sum(fmt.slot_bytes for fmt in formats)
         self.host_pages = self.store.capacity_pages(formats)
         self._namespace: Namespace | None = None
         self._shelves: dict[str, Shelf] | None = None
+        self._whole_needs: list[Need] = []
 
     def shelves(self) -> dict[str, Shelf] | None:
         """The shelves of the current weights by pool name, or None while caching is suspended."""
@@ -65,18 +67,22 @@ class Backend:
                     pool.format.pool: self.store.shelf(namespace.id, pool.format, pool.parts)
                     for pool in self.pools.pools
                 }
+                self._whole_needs = [Need(shelf) for shelf in self._shelves.values()]
             self._namespace = namespace
         return self._shelves
 
-    def query(self, transfers: Sequence[Any]) -> Query | None:
+    def query(self, keys: Sequence[str], transfers: Sequence[Any]) -> Query | None:
+        """`transfers` give the length of each window, and are not read unless `has_windows`."""
         shelves = self.shelves()
         if shelves is None:
             return None
+        if not self.has_windows:
+            return Query(keys, self._whole_needs)
         needs = [
             Need(shelves[pool.format.pool], window=window)
             for pool, window in self.pools.windows(transfers)
         ]
-        return Query(kv_keys(transfers), needs)
+        return Query(keys, needs)
 
     def has_lower_tiers(self) -> bool:
         return len(self.store.stats()) > 1

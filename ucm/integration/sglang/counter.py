@@ -38,4 +38,4 @@ class LayerCounter:
     def wait_until(self, threshold: int) -> None:
         load = self._loads.get(self.consumer_index)
         if load is not None:
-            load.wait_layer(min(threshold, self.num_layers - 1))
+            load.wait_layer(threshold if threshold < self.num_layers else self.num_layers - 1)

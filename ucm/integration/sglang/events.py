@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ucm.integration.sglang.guard import contained
-from ucm.logger import escape, init_logger
+from ucm.logger import escape, init_logger, quick_info
 
 if TYPE_CHECKING:
     from ucm.integration.sglang.ranks import Ranks
@@ -62,7 +62,7 @@ class Events:
             sequence_tokens = len(req.origin_input_ids) + len(req.output_ids)
             logger.debug(f"[CacheRematch] {_MATCH} sequence_tokens=%d", *fields, sequence_tokens)
             return
-        logger.info(f"[CacheMatch] {_MATCH}", *fields)
+        quick_info(logger, f"[CacheMatch] {_MATCH % fields}")
         if self._metrics is not None:
             self._metrics.matched(*numbers)
 
@@ -89,18 +89,17 @@ class Events:
             return
         if rid.startswith(_HEALTH_CHECK):
             return
-        tokens = {
-            "host": pages.host * self._page_size,
-            "disk": pages.disk * self._page_size,
-            "remote": pages.remote * self._page_size,
-        }
-        logger.info(
-            "[CacheLoad] load_completed request_id=%s success=True tokens=%d host_tokens=%d "
-            "disk_tokens=%d remote_tokens=%d bytes=%d stage_ms=%.3f load_ms=%.3f %s",
-            *(escape(rid), sum(tokens.values()), *tokens.values()),
-            *(size_bytes, stage_ms, load_ms, self._ranks),
+        size = self._page_size
+        host, disk, remote = pages.host * size, pages.disk * size, pages.remote * size
+        quick_info(
+            logger,
+            f"[CacheLoad] load_completed request_id={escape(rid)} success=True "
+            f"tokens={host + disk + remote} host_tokens={host} disk_tokens={disk} "
+            f"remote_tokens={remote} bytes={size_bytes} stage_ms={stage_ms:.3f} "
+            f"load_ms={load_ms:.3f} {self._ranks}",
         )
         if self._metrics is not None:
+            tokens = {"host": host, "disk": disk, "remote": remote}
             self._metrics.loaded(tokens if self._is_designated else {}, size_bytes, load_ms)
 
     @contained("logging", None)

@@ -27,7 +27,7 @@ class Lease:
         # The old pins go last: a second lookup of the same pages must not lose them in between.
         previous, self._hit = self._hit, None
         try:
-            query = self._backend.query(transfers)
+            query = self._backend.query(kv_keys(transfers), transfers)
             if query is None:
                 return []
             self._hit = self._backend.store.lookup(query.keys, query.needs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ucm.integration.sglang.audit import Audit
 from ucm.integration.sglang.backend import Backend, kv_keys
@@ -16,19 +16,6 @@ from ucm.store import Hit, Shelf, TierCounts
 from ucm.transfer import Load, Move, TransferError
 from ucm.transfer.base import FailedLoad
 
-if TYPE_CHECKING:
-    from ucm.integration.sglang.pools import Pool
-
-
-@dataclass(frozen=True)
-class _Run:
-    """Consecutive pages of one pool, and where they are in host RAM."""
-
-    pool: Pool
-    shelf: Shelf
-    indices: Any
-    offsets: Any
-
 
 @dataclass
 class RequestLoad:
@@ -36,7 +23,7 @@ class RequestLoad:
 
     rid: str
     hit: Hit | None = None
-    runs: Sequence[_Run] = ()
+    runs: Sequence[tuple[Shelf, Move]] = ()
     tiers: TierCounts | None = None
     stage_ms: float = 0.0
     size_bytes: int = 0
@@ -48,7 +35,7 @@ class RequestLoad:
             self.hit.release()
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Batch:
     requests: list[RequestLoad]
     load: Load
@@ -69,11 +56,12 @@ class Loads:
     def prepare(self, rid: str, transfers: Sequence[Any], hit: Hit, stage_ms: float) -> RequestLoad:
         shelves = self._backend.shelves()
         assert shelves is not None, "a hit outlived its namespace"
-        runs = []
+        runs, size_bytes = [], 0
         for pool, keys, indices in self._backend.pools.moves(transfers):
             shelf = shelves[pool.format.pool]
-            runs.append(_Run(pool, shelf, indices, hit.offsets(shelf)[: len(keys)]))
-        size_bytes = sum(run.offsets.size * run.pool.layout.part_bytes for run in runs)
+            offsets = hit.offsets(shelf)[: len(keys)]
+            runs.append((shelf, Move(pool.layout, indices, offsets)))
+            size_bytes += offsets.size * pool.layout.part_bytes
         return RequestLoad(rid, hit, runs, hit.tiers(len(kv_keys(transfers))), stage_ms, size_bytes)
 
     def queue(self, request: RequestLoad) -> None:
@@ -129,15 +117,9 @@ class Loads:
         self.poll_prefetches(wait=True)
 
     def _start(self, requests: list[RequestLoad]) -> _Batch:
-        copier = self._backend.copier
-        runs = [run for request in requests for run in request.runs]
         try:
-            fence = copier.fence([run.indices for run in runs])
-            moves = [
-                Move(run.pool.layout, indices, run.offsets)
-                for run, indices in zip(runs, fence.indices, strict=True)
-            ]
-            load = copier.load(moves, fence)
+            moves = [move for request in requests for _, move in request.runs]
+            load = self._backend.copier.fence_and_load(moves)
         except Exception as error:
             report_fault("starting a load", error)
             return _Batch(requests, FailedLoad(TransferError(str(error))))
@@ -148,10 +130,7 @@ class Loads:
         return _Batch(requests, load)
 
     def _is_intact(self, request: RequestLoad) -> bool:
-        return self._audit.check(
-            request.rid,
-            [(run.shelf, Move(run.pool.layout, run.indices, run.offsets)) for run in request.runs],
-        )
+        return self._audit.check(request.rid, request.runs)
 
     def _finish(self, batch: _Batch) -> bool:
         """SGLang takes one verdict for the batch, so one failure fails all its requests."""

@@ -6,11 +6,14 @@ cannot be done soon is shed with a False ack, which makes SGLang offer the node 
 
 from __future__ import annotations
 
+import atexit
+import threading
 import time
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ucm.integration.sglang.backend import Backend
@@ -18,6 +21,7 @@ from ucm.integration.sglang.events import Events
 from ucm.integration.sglang.guard import report_fault
 from ucm.store import Reservation, Shelf
 from ucm.transfer import Fence, Move
+from ucm.workers import Workers
 
 if TYPE_CHECKING:
     from ucm.integration.sglang.pools import Pool
@@ -28,7 +32,7 @@ ROOM_WAIT_S = 0.2  # for write-behind to free a slot, per batch
 PATIENCE_S = 2.0  # an older job no longer waits for room
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Run:
     """Consecutive pages of one pool."""
 
@@ -37,6 +41,13 @@ class _Run:
     keys: Sequence[str]
     indices: Any
     parent: str | None
+
+
+@dataclass(slots=True)
+class _Ack:
+    """Cheaper than a future, which the scheduler thread would pay for with every job."""
+
+    is_stored: bool | None = None
 
 
 def _commit(write: Reservation, hashes: Any) -> None:
@@ -48,9 +59,10 @@ class Offloads:
     def __init__(self, backend: Backend, events: Events) -> None:
         self._backend = backend
         self._events = events
-        self._acks: deque[Future[bool]] = deque()
-        self._copying = ThreadPoolExecutor(1, "ucm-offload")
+        self._acks: deque[_Ack] = deque()
+        self._copying = Workers("ucm-offload", 1)
         self._committing = ThreadPoolExecutor(1, "ucm-commit")
+        atexit.register(self._copying.close)
 
     def submit(self, transfers: Sequence[Any], parent: str | None) -> None:
         """Owes exactly one ack, whatever happens. The namespace is bound here."""
@@ -64,17 +76,22 @@ class Offloads:
     def num_completed(self) -> int:
         count = 0
         for ack in self._acks:
-            if not ack.done():
+            if ack.is_stored is None:
                 break
             count += 1
         return count
 
     def pop_completed(self) -> bool:
-        return self._acks.popleft().result()
+        if self._acks[0].is_stored is None:
+            self.drain()
+        return bool(self._acks.popleft().is_stored)
 
     def drain(self) -> None:
         """Return when no job reads the device any more. The acks stay to be popped."""
-        wait(self._acks)
+        if self.num_completed() < len(self._acks):
+            reached = threading.Event()
+            self._copying.run(reached.set)
+            reached.wait()
 
     def reset(self) -> None:
         self.drain()
@@ -82,10 +99,11 @@ class Offloads:
 
     def close(self) -> None:
         self.reset()
-        self._copying.shutdown()
+        atexit.unregister(self._copying.close)
+        self._copying.close()
         self._committing.shutdown()
 
-    def _start(self, transfers: Sequence[Any], parent: str | None) -> Future[bool]:
+    def _start(self, transfers: Sequence[Any], parent: str | None) -> _Ack:
         shelves = self._backend.shelves()
         if shelves is None:
             return self._shed("suspended")
@@ -97,23 +115,25 @@ class Offloads:
             _Run(pool, shelves[pool.format.pool], keys, indices, parent)
             for (pool, keys, _), indices in zip(moves, fence.indices, strict=True)
         ]
-        return self._copying.submit(self._run_job, runs, fence, time.monotonic() + PATIENCE_S)
-
-    def _shed(self, reason: str) -> Future[bool]:
-        self._events.offload_dropped(reason)
-        ack: Future[bool] = Future()
-        ack.set_result(False)
+        ack = _Ack()
+        self._copying.run(partial(self._run_job, ack, runs, fence, time.monotonic() + PATIENCE_S))
         return ack
 
-    def _run_job(self, runs: list[_Run], fence: Fence, patience_end: float) -> bool:
+    def _shed(self, reason: str) -> _Ack:
+        self._events.offload_dropped(reason)
+        return _Ack(False)
+
+    def _run_job(self, ack: _Ack, runs: list[_Run], fence: Fence, patience_end: float) -> None:
+        is_stored = False
         try:
-            if all(self._write(run, fence, patience_end) for run in runs):
-                return True
-            self._events.offload_dropped("no_room")
+            is_stored = all(self._write(run, fence, patience_end) for run in runs)
+            if not is_stored:
+                self._events.offload_dropped("no_room")
         except Exception as error:
             report_fault("an offload", error)
             self._events.offload_dropped("error")
-        return False
+        finally:
+            ack.is_stored = is_stored
 
     def _write(self, run: _Run, fence: Fence, patience_end: float) -> bool:
         """Copy in batches, each checksummed and published while the next one is copied."""

@@ -17,9 +17,9 @@ from ucm.store.remote.backend import Read, RemoteError
 from ucm.store.remote.link import LONG_CALL_S
 from ucm.store.remote.plan import Plan
 from ucm.store.remote.traffic import Traffic, batch_pages
-from ucm.store.remote.workers import Workers
 from ucm.store.shelf import Key, Reservation
 from ucm.store.stats import Tier
+from ucm.workers import Workers
 
 logger = init_logger(__name__)
 

@@ -18,10 +18,10 @@ from ucm.store.remote.sweeper import SWEEPS_PER_FILL
 from ucm.store.remote.traffic import Traffic
 from ucm.store.remote.uploader import Uploader
 from ucm.store.remote.url import FileUrl, parse_url, require_client
-from ucm.store.remote.workers import Workers
 from ucm.store.shelf import Key, Shelf
 from ucm.store.staging import Staging
 from ucm.store.stats import TierStats
+from ucm.workers import Workers
 
 if TYPE_CHECKING:
     from ucm.store.store import Store

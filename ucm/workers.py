@@ -1,4 +1,4 @@
-"""Threads that wait on the agent, so that the caller never does."""
+"""Threads that take tasks in order, at next to no cost to the caller."""
 
 from __future__ import annotations
 
@@ -31,16 +31,17 @@ class Workers:
     def run(self, task: Callable[[], None]) -> None:
         self._tasks.put(task)
 
-    def close(self, deadline: float) -> None:
+    def close(self, deadline: float | None = None) -> None:
+        """Waits for the tasks given so far."""
         for _ in self._threads:
             self._tasks.put(None)
         for thread in self._threads:
-            thread.join(max(deadline - time.monotonic(), 0.0))
+            thread.join(None if deadline is None else max(deadline - time.monotonic(), 0.0))
 
     def _work(self) -> None:
         while task := self._tasks.get():
             try:
                 task()
             except Exception:
-                logger.exception("A task of the remote tier failed")
+                logger.exception("A task of thread %s failed", threading.current_thread().name)
             del task  # or its pins and the store would live until the next one
