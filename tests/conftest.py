@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.ahead import Ahead
+
+AHEAD = pytest.StashKey()
 SETTINGS = ("UCM_", "UC_LOGGER_", "UNIFIEDCACHE_", "ENABLE_UCM_PATCH")
 
 
@@ -33,6 +36,21 @@ def pytest_collection_modifyitems(config, items):
         long = [item for item in items if item.get_closest_marker("long")]
         config.hook.pytest_deselected(items=long)
         items[:] = [item for item in items if not item.get_closest_marker("long")]
+
+
+def pytest_collection_finish(session):
+    for item in () if session.config.getoption("collectonly") else session.items:
+        if marker := item.get_closest_marker("ahead"):
+            parameters = item.callspec.params if hasattr(item, "callspec") else {}
+            try:
+                item.stash[AHEAD] = Ahead(*marker.args, parameters, session.config.add_cleanup)
+            except pytest.skip.Exception as skipped:
+                item.add_marker(pytest.mark.skip(skipped.msg))
+
+
+@pytest.fixture
+def ahead(request):
+    return request.node.stash[AHEAD].wait()
 
 
 @pytest.fixture(scope="session")

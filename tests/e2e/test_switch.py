@@ -71,6 +71,7 @@ def the_refusal(output):
     return message
 
 
+@pytest.mark.long  # the demo's test starts one too
 def test_the_variable_alone_in_a_new_interpreter(new_server):
     server = new_server(start_by="python", page_size=None)
     (config,) = server.log.events("CacheConfig")

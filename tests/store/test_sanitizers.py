@@ -14,7 +14,7 @@ CSRC = Path(__file__).parents[2] / "csrc"
 CHECKED = "-fsanitize=address,undefined"
 
 
-def build(folder, compiler, program, sanitize):
+def build(folder, sanitize, compiler="g++", program="stress.cpp"):
     """One translation unit for the store and one for the policy, which halves the build."""
     units = []
     for part in ("store", "policy"):
@@ -27,8 +27,11 @@ def build(folder, compiler, program, sanitize):
     if arrow := importlib.util.find_spec("pyarrow"):
         flags += ["-isystem", f"{Path(arrow.origin).parent}/include/arrow/vendored/xxhash"]
     command = [compiler, sanitize, *flags, *units, CSRC / "store" / "hash_avx2.cpp"]
-    subprocess.run([*command, "-o", folder / "program"], check=True)
-    return folder / "program"
+    return [*command, "-o", folder / "program"]
+
+
+def build_fuzzer(folder):
+    return build(folder, f"{CHECKED},fuzzer", "clang++", "fuzz.cpp")
 
 
 def run(command, **env):
@@ -42,14 +45,15 @@ def run(command, **env):
 
 
 @pytest.mark.parametrize("sanitize", [CHECKED, "-fsanitize=thread"])
-def test_threads_under_sanitizers(tmp_path, host, sanitize, long_run):
-    program = build(tmp_path, "g++", "stress.cpp", sanitize)
-    assert "sound" in run([program, host, 30_000 if long_run else 600])
+@pytest.mark.ahead.with_args(build)
+def test_threads_under_sanitizers(ahead, host, sanitize, long_run):
+    assert "sound" in run([ahead / "program", host, 30_000 if long_run else 600])
 
 
 @pytest.mark.skipif(not shutil.which("clang++"), reason="libFuzzer needs clang")
-def test_fuzzing_the_stored_formats(tmp_path, host, long_run):
-    program = build(tmp_path, "clang++", "fuzz.cpp", f"{CHECKED},fuzzer")
+@pytest.mark.ahead.with_args(build_fuzzer)
+def test_fuzzing_the_stored_formats(ahead, tmp_path, host, long_run):
+    program = ahead / "program"
     runs = 50_000 if long_run else 500
     options = [f"-runs={runs}", "-seed=1", "-max_len=256", "-len_control=0", "-timeout=60"]
     output = run([program, *options, f"-artifact_prefix={tmp_path}/"], FUZZ_FOLDER=str(host))

@@ -1,9 +1,9 @@
 """The pools of the oldest supported SGLang."""
 
-import os
-import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 from tests.integration.pools.families import BEFORE_1_0, build, recording_counter
 from tests.support.models import ROOT
@@ -23,12 +23,14 @@ def test_the_counter_reaches_recurrent_state_where_sglang_leaves_that_to_the_lin
     assert counter.waits == [2]
 
 
-def test_this_folder_passes_on_the_old_sglang():
-    env = {**os.environ, "PYTHONPATH": sglang_path(OLD_SGLANG) or ""}
+def rerun(folder):
+    env = ["env", "--chdir", ROOT, f"PYTHONPATH={sglang_path(OLD_SGLANG) or ''}"]
     # The copy kernel and the sharing between TP sizes do not depend on SGLang's version.
     chosen = "not old_sglang and not kernel and not any_tp_size"
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen]
-    run = subprocess.run(
-        [*command, Path(__file__).parent], env=env, cwd=ROOT, capture_output=True, text=True
-    )
-    assert run.returncode == 0, run.stdout[-6000:] + run.stderr[-2000:]
+    options = ["-q", "-p", "no:cacheprovider", "--basetemp", folder / "tmp", "-k", chosen]
+    return [*env, sys.executable, "-m", "pytest", *options, Path(__file__).parent]
+
+
+@pytest.mark.ahead.with_args(rerun)
+def test_this_folder_passes_on_the_old_sglang(ahead):
+    assert " passed" in (ahead / "output").read_text()
