@@ -6,7 +6,7 @@ import importlib
 import os
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ucm.transfer.base import FailedLoad, Fence, HostMemory, Load, Move, TransferError
 from ucm.transfer.bounds import check_shapes, page_numbers
-from ucm.transfer.device import Device, DeviceCopier
+from ucm.transfer.device import Device, DeviceCopier, as_transfer_error
 from ucm.transfer.layout import PoolLayout
 
 # Reading a copy of this size a second time, to hash it, costs next to nothing.
@@ -92,7 +92,7 @@ class NativeCopier(DeviceCopier):
             try:
                 hashes = self._engine.offload_hashed(*self._arguments([move]), self._host_address)
             except Exception as error:
-                raise self._explain(error, [move]) from None
+                self._raise_explained(error, [move])
             if hashes is not None:
                 return np.array(hashes, np.uint64).reshape(move.offsets.shape)
         return super().offload_hashed(move, fence)
@@ -102,7 +102,7 @@ class NativeCopier(DeviceCopier):
             arguments = self._arguments(moves)
             job = self._engine.start(arguments, self._host_address, self._num_layers, to_pool)
         except Exception as error:
-            raise self._explain(error, moves) from None
+            self._raise_explained(error, moves)
         return NativeLoad(job, self._num_layers - 1)
 
     def _arguments(self, moves: Sequence[Move]) -> list[tuple[Any, ...]]:
@@ -116,15 +116,14 @@ class NativeCopier(DeviceCopier):
             arguments.append((pool, slots.data_ptr(), slots.stride(0), is_wide, offsets))
         return arguments
 
-    def _explain(self, error: Exception, moves: Sequence[Move]) -> TransferError:
+    def _raise_explained(self, error: Exception, moves: Sequence[Move]) -> NoReturn:
         """The extension only says that a move is out of bounds. The slower checks say how."""
-        if isinstance(error, TransferError):
-            return error
-        if isinstance(error, IndexError):
-            for move in moves:
-                self._chunks.locate(move)
-                page_numbers(move.layout, move.indices)
-        return TransferError(f"{type(error).__name__}: {error}")
+        with as_transfer_error():
+            if isinstance(error, IndexError):
+                for move in moves:
+                    self._chunks.locate(move)
+                    page_numbers(move.layout, move.indices)
+            raise error
 
     def close(self) -> None:
         self._closed = True
