@@ -140,7 +140,7 @@ _console.setFormatter(_formatter)
 
 
 def quick_info(logger: logging.Logger, text: str) -> None:
-    """`logger.info(text)`, at a third of the cost if the console is all that listens."""
+    """`logger.info(text)`, without making a record if the console is all that listens."""
     root = logger.parent
     is_plain = root is not None and root.handlers == [_console] and not root.propagate
     if not is_plain or logger.handlers or logger.filters or not logger.propagate:
