@@ -1,6 +1,7 @@
 """The linker's obligations to SGLang, on its real tree and pool, call by call."""
 
 import threading
+from array import array
 
 import pytest
 import torch
@@ -277,3 +278,26 @@ def test_close_is_idempotent_and_ends_every_thread(new_engine):
     engine.linker.close()
     engine.linker.close()
     assert [t.name for t in set(threading.enumerate()) - before if "ucm" in t.name] == []
+
+
+def test_no_token_id_reaches_a_log_or_a_stored_file(capsys):
+    ids = list(range(987_600, 987_760))  # from a million up, SGLang takes ids for image padding
+    with Folders("32MiB", "32MiB") as folders, Engine(folders) as engine:
+        logger.configure("debug")
+        try:
+            assert engine.match(engine.enqueue(ids)) == 0
+            kv = engine.compute(ids)
+            engine.flush()
+            drop_from_ram(engine)
+            assert torch.equal(engine.restore(ids), kv) and engine.store.flush(60)
+        finally:
+            logger.configure_from_environment()
+        files = [path for top in (folders.host, folders.disk) for path in top.rglob("*")]
+        written = b"".join(path.read_bytes() for path in files if path.is_file())
+    log = capsys.readouterr().out
+    assert "[LookUp]" in log and "disk_tokens=160" in log and len(written) > kv.nbytes
+    written += log.encode() + repr(files).encode()
+    for pair in (ids[:2], ids[80:82], ids[-2:]):
+        assert str(pair[0]).encode() not in written
+        assert array("i", pair).tobytes() not in written
+        assert array("q", pair).tobytes() not in written
