@@ -5,87 +5,17 @@
 Never rewrite the list of a release.
 """
 
-import dataclasses
-import dis
-import importlib
-import inspect
 import json
 import tempfile
 from pathlib import Path
 
 import click
-from ucm.metrics import METRICS, PREFIX
 
 from tests.analysis.sample_logs import LINES
 from tests.support.commands import Host
 from ucm.cli.main import cli
 from ucm.config.settings import NAMES, variable_of
-
-PACKAGES = (
-    *("ucm.config", "ucm.logger", "ucm.store", "ucm.store.remote", "ucm.transfer"),
-    *("ucm.integration.sglang.identity", "ucm.integration.sglang.pools"),
-)
-ENTRY_POINTS = (
-    "ucm.cli.main:main",
-    "ucm.integration.plugin:register",
-    "ucm.integration.sglang.ucm_direct_linker:UcmDirectLinker",
-)
-# Programs get these from ucm, and do not call their constructors.
-MADE_BY_UCM = ("Hit", "Reservation", "Settings", "Shelf", "Staging")
-# These count also where they are only set on an instance.
-DOCUMENTED_ATTRIBUTES = {"memory", "offsets", "complete", "pages"}
-DOCUMENTED_ATTRIBUTES |= {"wanted_pages", "staged_pages", "reason", "elapsed_ms"}
-
-
-def python_names():
-    """Each exported name and public member, with its parameters if it can be called."""
-    exported = [
-        f"{name}:{each}" for name in PACKAGES for each in importlib.import_module(name).__all__
-    ]
-    found = {}
-    for path in (*exported, *ENTRY_POINTS):
-        module, name = path.split(":")
-        value = getattr(importlib.import_module(module), name)
-        found[path] = None if name in MADE_BY_UCM else _parameters(value)
-        # Only SGLang calls the methods of the integration's classes, and its tests check those.
-        if inspect.isclass(value) and not module.startswith("ucm.integration"):
-            found |= {f"{path}.{member}": rest for member, rest in _members(value).items()}
-    return found
-
-
-def _members(cls):
-    ours = [base for base in cls.__mro__ if base.__module__.startswith("ucm.")]
-    names = {name for base in ours for name in (*vars(base), *inspect.get_annotations(base))}
-    for base in ours:
-        names |= DOCUMENTED_ATTRIBUTES.intersection(_set_on_self(base))
-    if dataclasses.is_dataclass(cls):
-        names |= {field.name for field in dataclasses.fields(cls)}
-    return {
-        name: _parameters(getattr(cls, name, None))
-        for name in sorted(names)
-        if not name.startswith(("_", "model_")) or name in ("__enter__", "__exit__")
-    }
-
-
-def _set_on_self(cls):
-    code = getattr(cls.__init__, "__code__", None)
-    steps = dis.get_instructions(code) if code else ()
-    return {step.argval for step in steps if step.opname == "STORE_ATTR"}
-
-
-def _parameters(value):
-    """Such as "keys parent= *wait_s=": `=` marks a default, and `*` a keyword-only parameter."""
-    if not (inspect.isroutine(value) or inspect.isclass(value)):
-        return None
-    try:
-        parameters = inspect.signature(value).parameters.values()
-    except ValueError:  # An exception class without a constructor of its own.
-        return None
-    return " ".join(
-        "*" * (each.kind is each.KEYWORD_ONLY) + each.name + "=" * (each.default is not each.empty)
-        for each in parameters
-        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-    )
+from ucm.telemetry.metrics import METRICS, PREFIX
 
 
 def flags():
@@ -151,4 +81,4 @@ LISTS = {each.__name__: each for each in (flags, settings, metrics, json_keys)}
 
 if __name__ == "__main__":
     lists = {name: collect() for name, collect in LISTS.items()}
-    print(json.dumps({"python_names": python_names(), **lists}, indent=0))
+    print(json.dumps(lists, indent=0))

@@ -76,9 +76,6 @@ def require_engine(engine: str = "sglang") -> None:
         )
 
 
-require_sglang = require_engine  # Its name in 0.1.0.
-
-
 def terminate_with_parent(signal_number: int = signal.SIGKILL) -> None:
     """As a `preexec_fn`, makes the child get a signal when its parent dies."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal_number))
