@@ -1,6 +1,7 @@
 import pytest
 
-from ucm.config import SettingsError, machine, read_settings
+from ucm.config import SettingsError, read_settings
+from ucm.store import folders
 
 
 @pytest.fixture
@@ -8,10 +9,10 @@ def file_systems(monkeypatch):
     """Folders that are to look mounted from a given kind of file system; the rest are ext4."""
     kinds = {}
 
-    def file_system_of(folder):
+    def file_system_type(folder):
         return next((kind for top, kind in kinds.items() if folder.is_relative_to(top)), "ext4")
 
-    monkeypatch.setattr(machine, "file_system_of", file_system_of)
+    monkeypatch.setattr(folders, "file_system_type", file_system_type)
     return kinds
 
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ucm.config.layer import Layer
 from ucm.config.settings import NAMES
+from ucm.config.sources import Layer
 from ucm.units import GIB, MIB, format_size
 
 

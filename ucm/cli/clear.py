@@ -12,7 +12,7 @@ from ucm.cli import common
 from ucm.cli.common import count, format_size
 from ucm.cli.status import short_id
 from ucm.config import values
-from ucm.config.errors import shown
+from ucm.config.values import shown
 from ucm.store import StoreError, StoreOptions, admin
 from ucm.store.labels import Selection, tenant_name, tenant_named, tenant_of
 from ucm.store.namespaces import NamespaceInfo

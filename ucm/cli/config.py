@@ -7,9 +7,9 @@ from rich.text import Text
 
 from ucm.cli import common
 from ucm.config import Settings
-from ucm.config.errors import without_passwords
 from ucm.config.settings import NAMES, variable_of
 from ucm.logger import init_logger
+from ucm.store.passwords import without_passwords
 from ucm.units import format_duration
 
 logger = init_logger(__name__)

@@ -18,7 +18,7 @@ from ucm.config import Settings, machine
 from ucm.integration import plugin
 from ucm.integration.sglang import compat
 from ucm.integration.vllm import refusals as vllm_refusals
-from ucm.store import admin
+from ucm.store import admin, folders
 from ucm.store.host.upgrade import old_tier_bytes
 from ucm.store.options import StoreError
 from ucm.units import GIB, MIB, format_size
@@ -164,7 +164,7 @@ def _against_contiguous(found: dict[str, Any], direction: str) -> str:
 
 def check_shared_memory(settings: Settings) -> Iterator[Finding]:
     path, size = settings.host_path, format_size(settings.host_size)
-    space, kind = machine.space_of([path]), machine.file_system_of(path)
+    space, kind = machine.space_of([path]), folders.file_system_type(path)
     details = asdict(space) | {"file_system": kind, "host_size": settings.host_size}
     room = f"{path} ({kind}, {format_size(space.free_bytes)} free)"
 
@@ -270,7 +270,7 @@ def _measure_disk(folder: Path, settings: Settings) -> Finding:
     advice = "Set UCM_DISK_PATH to a writable folder on a local NVMe SSD."
     if cause := machine.why_unwritable(folder):
         return Finding("disk", "fail", f"{folder} cannot be used: {cause}.", advice)
-    kind = machine.file_system_of(folder)
+    kind = folders.file_system_type(folder)
     spare_bytes = machine.space_of([folder]).free_bytes // 4
     sample_bytes = max(MIB, min(DISK_SAMPLE_BYTES, settings.disk_size, spare_bytes))
     arguments = (str(machine.existing_ancestor(folder)), sample_bytes, settings.io_threads)

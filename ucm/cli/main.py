@@ -81,7 +81,7 @@ class _LazyGroup(click.Group):
 
 def _as_message(error: Exception) -> click.ClickException | None:
     """The message for an error that the user can act on, or None for a bug."""
-    if _is_a(error, "ucm.config.errors", "SettingsError"):
+    if _is_a(error, "ucm.config.values", "SettingsError"):
         return BadUsage(str(error))
     if _is_a(error, "ucm.analysis.source", "InputError"):
         return BadUsage(str(error))

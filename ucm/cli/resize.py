@@ -18,11 +18,11 @@ from ucm.units import MIB
     "--disk-size",
     required=True,
     metavar="SIZE",
-    type=values.disk_size,
+    type=values.tier_size,
     help="The new cap for all SSD folders together, such as 2TiB or 50%.",
 )
 @common.json_option
-def command(disk_size: int | values.Share, as_json: bool) -> None:
+def command(disk_size: int | values.Percentage, as_json: bool) -> None:
     """Change the SSD tier's cap, safely beside running servers.
 
     They go on serving and use the new cap at once. To get under a smaller cap, the files that were
@@ -31,7 +31,7 @@ def command(disk_size: int | values.Share, as_json: bool) -> None:
     """
     settings = common.settings()
     total_bytes = machine.space_of(settings.disk_path).total_bytes
-    if isinstance(disk_size, values.Share):
+    if isinstance(disk_size, values.Percentage):
         disk_size = disk_size.of(total_bytes)
     if disk_size < MIB:
         raise common.BadUsage(

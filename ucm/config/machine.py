@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from ucm.store.folders import file_system_type
+from ucm.store import folders
 
 PROC_SELF = Path("/proc/self")
 MEMORY_FILE_SYSTEMS = frozenset({"tmpfs", "ramfs"})
@@ -90,10 +90,10 @@ def existing_ancestor(path: Path) -> Path:
     return next(place for place in (path, *path.parents) if os.path.exists(place))
 
 
-def space_of(folders: Iterable[Path]) -> Space:
-    """The total space of the file systems on which `folders` are, or would be made."""
+def space_of(paths: Iterable[Path]) -> Space:
+    """The total space of the file systems on which `paths` are, or would be made."""
     by_device = {}
-    for folder in folders:
+    for folder in paths:
         try:
             place = existing_ancestor(folder)
             by_device[place.stat().st_dev] = os.statvfs(place)
@@ -105,12 +105,8 @@ def space_of(folders: Iterable[Path]) -> Space:
     )
 
 
-def file_system_of(folder: Path) -> str:
-    return file_system_type(folder)
-
-
 def is_in_memory(folder: Path) -> bool:
-    return file_system_of(folder) in MEMORY_FILE_SYSTEMS
+    return folders.file_system_type(folder) in MEMORY_FILE_SYSTEMS
 
 
 def why_unwritable(folder: Path) -> str | None:

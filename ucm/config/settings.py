@@ -8,9 +8,9 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, PlainValidator
 
 from ucm.config import machine, values
-from ucm.config.values import Share, milliseconds, one_of, or_auto, or_off, whole
+from ucm.config.values import Percentage, milliseconds, one_of, or_auto, or_off, whole
 from ucm.logger.output import DEFAULT_MAX_FILES, DEFAULT_MAX_SIZE_BYTES
-from ucm.store.options import StoreError, StoreOptions
+from ucm.store import StoreError, StoreOptions
 from ucm.units import TIB, format_size
 
 Read = PlainValidator
@@ -21,9 +21,9 @@ class Choices(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
-    host_size: Annotated[int | Share | None, Read(or_auto(values.host_size))] = None
+    host_size: Annotated[int | Percentage | None, Read(or_auto(values.tier_size))] = None
     host_path: Annotated[Path, Read(values.path)] = Path("/dev/shm")
-    disk_size: Annotated[int | Share | None, Read(or_auto(values.disk_size))] = None
+    disk_size: Annotated[int | Percentage | None, Read(or_auto(values.tier_size))] = None
     disk_path: Annotated[tuple[Path, ...] | None, Read(or_auto(values.paths))] = None
     disk_write_budget: Annotated[int | None, Read(or_off(values.write_budget))] = None
     io_direct: Annotated[bool, Read(values.switch)] = True

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 import re
-from collections.abc import Callable
+import reprlib
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 from typing import TypeVar
 
-from ucm.config.errors import nearest
 from ucm.logger import LEVELS
-from ucm.store.options import StoreError
+from ucm.store import StoreError
+from ucm.store.passwords import without_passwords
 from ucm.units import KIB, MIB, parse_duration, parse_size
 
 T = TypeVar("T")
@@ -28,8 +30,27 @@ _MAX_TEXT_CHARS = 4096
 _MAX_MILLISECONDS = 24 * 3600 * 1000
 
 
+class SettingsError(Exception):
+    """A setting is unknown or unusable. The message names it, its source and the way out."""
+
+
+def nearest(word: str, spellings: Iterable[str], cutoff: float = 0.0) -> str | None:
+    """The spelling most like `word`, ignoring case, if it is at least `cutoff` alike."""
+    by_lower = {spelling.lower(): spelling for spelling in spellings}
+    matches = difflib.get_close_matches(word[:100].lower(), by_lower, n=1, cutoff=cutoff)
+    return by_lower[matches[0]] if matches else None
+
+
+def shown(value: object) -> str:
+    """A user's value for a message: quoted, on one line and of bounded length."""
+    printer = reprlib.Repr()
+    printer.maxstring = 200
+    printer.maxlevel = 2
+    return printer.repr(without_passwords(str(value)) if isinstance(value, str) else value)
+
+
 @dataclass(frozen=True)
-class Share:
+class Percentage:
     """A size given as a fraction of the memory, or of the file systems."""
 
     fraction: Fraction
@@ -142,21 +163,16 @@ def size(value: object) -> int:
     return size_bytes
 
 
-def _size_or_share(value: object) -> int | Share:
+def tier_size(value: object) -> int | Percentage:
+    if _is_off(value):
+        return 0
     written = text(value)
     if not written.endswith("%"):
         return size(written)
     fraction = _fraction(written)
     if fraction is None or fraction > 1:
         raise ValueError("expected a percentage from 0% to 100%, such as 25% or 12.5%")
-    return Share(fraction) if fraction else 0
-
-
-def disk_size(value: object) -> int | Share:
-    return 0 if _is_off(value) else _size_or_share(value)
-
-
-host_size = disk_size
+    return Percentage(fraction) if fraction else 0
 
 
 def positive_size(value: object) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from ucm.config.errors import SettingsError, shown
+from ucm.config.values import SettingsError, shown
 from ucm.units import KIB, format_size
 
 MAX_FILE_BYTES = 256 * KIB
@@ -22,7 +22,7 @@ _NULLS = ("", "~", "null", "Null", "NULL")
 _FORM = "Write one 'key: value' to a line, with a space after the colon, and indent with spaces."
 
 
-class Key(str):
+class YamlKey(str):
     """A key that knows its file and line, for messages."""
 
     source = ""
@@ -78,7 +78,7 @@ class _Loader(yaml.SafeLoader):
         lines = {key.value: key.start_mark.line + 1 for key, _ in node.value}
         result: dict[str, Any] = {}
         for name, line in lines.items():
-            key = Key(name)
+            key = YamlKey(name)
             key.source = f"{self._path}, line {line}"
             result[key] = values.get(name)
         return result
@@ -90,7 +90,7 @@ for _type in ("str", "int", "float", "bool", "null", "merge"):
 
 
 def read_yaml(path: Path, named_by: str) -> dict[str, Any]:
-    """Every key in the result is a `Key`. Raises SettingsError."""
+    """Every key in the result is a `YamlKey`. Raises SettingsError."""
     data = _read_bytes(path, named_by)
     try:
         text = data.decode(json.detect_encoding(data))  # YAML has JSON's rule for encodings.
