@@ -13,7 +13,7 @@ import pytest
 from ucm.config import read_settings
 from ucm.identity import fingerprint, memo, stamps
 from ucm.identity.fingerprint import Fingerprint, Unnamed
-from ucm.identity.memo_folder import memo_folder
+from ucm.identity.memo import memo_folder
 from ucm.identity.stamps import Stamp
 from ucm.store.folders import Folder
 
@@ -125,7 +125,7 @@ def test_the_memo_is_bounded_and_keeps_what_is_used(weights, folder, tmp_path, m
 
 
 def test_files_with_fixed_times_are_not_remembered(folder):
-    with memo.Entry(folder, Stamp(7, 2, SIZE, 0, 0)) as entry:
+    with memo.MemoFile(folder, Stamp(7, 2, SIZE, 0, 0)) as entry:
         entry.remember(0, bytes(16))
         assert entry.recall(0) is None
     assert folder.names() == []
@@ -155,7 +155,7 @@ def test_a_change_during_loading_leaves_no_name(weights, folder, tmp_path, chang
 
 def test_a_change_before_the_hash_is_done_leaves_no_name_and_no_record(weights, folder):
     stamp = Stamp.of(weights)
-    with memo.Entry(folder, stamp) as peer:
+    with memo.MemoFile(folder, stamp) as peer:
         assert peer.claim(2)
         made = Fingerprint({"w": weights}, folder)
         made.confirm()
@@ -163,7 +163,7 @@ def test_a_change_before_the_hash_is_done_leaves_no_name_and_no_record(weights, 
     assert made.wait(60)
     with pytest.raises(Unnamed, match="changed"):
         made.result()
-    with memo.Entry(folder, stamp) as entry:
+    with memo.MemoFile(folder, stamp) as entry:
         assert entry.recall(2) is None
 
 

@@ -5,8 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from ucm.identity import memo, tracker
-from ucm.identity.evidence import Evidence
-from ucm.identity.fingerprint import Fingerprint
+from ucm.identity.fingerprint import Evidence, Fingerprint
 from ucm.identity.namespace import is_private
 from ucm.identity.stamps import Stamp
 from ucm.store.folders import Folder
@@ -118,7 +117,7 @@ def test_dropped_weights_stay_suspended_until_an_update_succeeds():
 def test_an_update_overtakes_a_slow_fingerprint(tmp_path):
     path, folder = tmp_path / "weights", Folder.root(tmp_path)
     path.write_bytes(b"weights")
-    with memo.Entry(folder, Stamp.of(path)) as peer:
+    with memo.MemoFile(folder, Stamp.of(path)) as peer:
         peer.claim(0)
         slow = Fingerprint({"w": path}, folder)
         state = new(slow)

@@ -1,15 +1,16 @@
-"""Hashes a checkpoint's files in the background, and notices if they change meanwhile."""
+"""Hashes files in the background, and combines the hashes into an ingredient such as `weights`."""
 
 import os
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import xxhash
 
 from ucm.identity import memo
-from ucm.identity.namespace import digest
+from ucm.identity.namespace import digest, is_private, private_value
 from ucm.identity.stamps import Stamp
 from ucm.store.folders import Folder
 
@@ -127,7 +128,7 @@ class Fingerprint:
     def _advance(self, name: str, impatient: bool) -> int:
         """Fills in the pieces of one file that nobody else is working on, and counts them."""
         pieces, filled = self._pieces[name], 0
-        with memo.Entry(self._memo_folder, self._stamps[name]) as entry:
+        with memo.MemoFile(self._memo_folder, self._stamps[name]) as entry:
             for piece in [number for number, known in enumerate(pieces) if known is None]:
                 found = entry.recall(piece)
                 if found is None and (entry.claim(piece) or impatient):
@@ -158,3 +159,68 @@ class Fingerprint:
                 self.hashed_bytes += count
             self._require_same(file.fileno(), name, stamp)
         return hasher.digest()
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The value is a digest of the items, in order.
+
+    If any item is `Unnamed`, the value is `fallback`. Without a fallback it is random, which makes
+    the namespace private.
+    """
+
+    items: Sequence["Item"]
+    fallback: str | None = None  # The version that the user gave in UCM_WEIGHT_VERSION.
+
+    def wait(self, timeout_s: float) -> bool:
+        if any(isinstance(item, Unnamed) for item in self.items):
+            return True
+        deadline_s = time.monotonic() + timeout_s
+        return all(item.wait(deadline_s - time.monotonic()) for item in self._unfinished())
+
+    def confirm(self) -> None:
+        """Checks that no file has changed. Call it once the engine has read them."""
+        for item in self.items:
+            if isinstance(item, Fingerprint):
+                item.confirm()
+
+    def result(self) -> str:
+        """Valid once `wait` has returned True. Raises `Unnamed`."""
+        try:
+            return self._digest()
+        except Unnamed:
+            if self.fallback:
+                return self.fallback
+            raise
+
+    def value(self) -> tuple[str, str]:
+        """Returns (value, ""), or a private value and the reason why the items gave none."""
+        try:
+            return self.result(), ""
+        except Unnamed as error:
+            return private_value(), str(error)
+
+    def _digest(self) -> str:
+        for item in self.items:
+            if isinstance(item, Unnamed):
+                raise Unnamed(str(item))
+        values = [
+            item.result() if isinstance(item, Fingerprint | Evidence) else str(item)
+            for item in self.items
+        ]
+        if len(values) == 1:
+            return values[0]
+        if any(map(is_private, values)):
+            raise Unnamed("the weights from before the update had no fingerprint")
+        return digest(values)
+
+    def _unfinished(self) -> list["Fingerprint | Evidence"]:
+        return [item for item in self.items if isinstance(item, Fingerprint | Evidence)]
+
+
+Item = str | Fingerprint | Evidence | Unnamed
+
+
+def vouched(version: str) -> str:
+    """The value of weights that the user identifies by a version instead of by their files."""
+    return f"version:{version}"

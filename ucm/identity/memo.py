@@ -1,6 +1,7 @@
 """Remembers the digests of file pieces, and shares out the work of computing them.
 
-The memo is a folder with one small file per stamp. Record `n` of a file is for piece `n`:
+A *stamp* is the metadata of a file that shows whether its contents may have changed. The memo is a
+folder with one small file for each stamp. Record `n` of such a file is for piece `n`:
 
     | xxh3-128 of the piece (16) | xxh3-64 of the memo file's name, n and that digest (8) |
 
@@ -16,7 +17,9 @@ import struct
 
 import xxhash
 
+from ucm.config import Settings
 from ucm.identity.stamps import Stamp
+from ucm.store import StoreError
 from ucm.store.folders import Folder
 
 FOLDER_NAME = "fingerprints-v1"  # The version covers the piece size and the hash, too.
@@ -26,7 +29,7 @@ _DIGEST_BYTES = 16
 _RECORD_BYTES = 24
 
 
-class Entry:
+class MemoFile:
     """The memo of one file. A context manager; leaving it drops every claim."""
 
     def __init__(self, folder: Folder | None, stamp: Stamp) -> None:
@@ -37,7 +40,7 @@ class Entry:
                 self._fd = folder.open(self._name, os.O_RDWR | os.O_CREAT)
                 os.utime(self._fd)  # `prune` keeps what was used last.
 
-    def __enter__(self) -> "Entry":
+    def __enter__(self) -> "MemoFile":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -90,3 +93,20 @@ def prune(folder: Folder) -> None:
         if len(names) > MAX_FILES:
             names.sort(key=lambda name: os.stat(name, dir_fd=folder.fd).st_mtime_ns)
             folder.remove(*names[:-MAX_FILES])
+
+
+def memo_folder(settings: Settings) -> Folder | None:
+    """The memo's folder: on the SSD, to outlast a reboot, or else in RAM.
+
+    None if neither is writable. The store reports the cause when it opens the same folders.
+    """
+    disks = settings.disk_path if settings.disk_size else ()
+    for base in (*disks, settings.host_path):
+        try:
+            with Folder.root(base) as root:
+                folder = root.child(FOLDER_NAME)
+        except (OSError, StoreError):
+            continue
+        if os.access(".", os.W_OK, dir_fd=folder.fd):
+            return folder
+    return None

@@ -15,8 +15,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
-from ucm.identity.evidence import Evidence, Item, vouched
-from ucm.identity.fingerprint import Unnamed
+from ucm.identity.fingerprint import Evidence, Item, Unnamed, vouched
 from ucm.identity.namespace import Namespace, merge_ranks
 from ucm.logger import escape, init_logger
 

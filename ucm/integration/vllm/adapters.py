@@ -12,8 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ucm.identity import checkpoint_files
-from ucm.identity.checkpoint import Checkpoint
+from ucm.identity.checkpoint import Checkpoint, settings_files, weight_files
 from ucm.identity.fingerprint import Fingerprint, Unnamed
 from ucm.identity.stamps import Stamp
 from ucm.logger import escape, init_logger
@@ -78,7 +77,7 @@ class Adapters:
     def _name(self, adapter: Adapter, given: str, is_new: bool) -> None:
         if is_new:
             root = Checkpoint.find(os.path.expanduser(given), None, None).root
-            files = checkpoint_files.weight_files(root) | checkpoint_files.settings_files(root)
+            files = weight_files(root) | settings_files(root)
             adapter.files = {path: Stamp.of(path) for path in files.values()}
             self._hashing[adapter] = Fingerprint(files, self._memo_folder)
         if not are_unchanged(adapter.files):

@@ -14,7 +14,7 @@ from typing import Any
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 
 from ucm.identity.checkpoint import Checkpoint
-from ucm.identity.evidence import Evidence
+from ucm.identity.fingerprint import Evidence
 from ucm.integration.patching import wrap
 from ucm.integration.vllm.messages import Plan
 from ucm.integration.vllm.scheduler import Scheduler

@@ -14,9 +14,8 @@ from typing import Any
 from ucm.config import Settings
 from ucm.identity import Namespace, ingredients
 from ucm.identity.checkpoint import Checkpoint
-from ucm.identity.evidence import Evidence, Item, vouched
-from ucm.identity.fingerprint import Unnamed
-from ucm.identity.memo_folder import memo_folder
+from ucm.identity.fingerprint import Evidence, Item, Unnamed, vouched
+from ucm.identity.memo import memo_folder
 from ucm.identity.namespace import digest, private_value
 from ucm.identity.tracker import Tracker
 from ucm.integration.vllm import refusals

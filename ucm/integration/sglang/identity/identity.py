@@ -5,9 +5,9 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ucm.config import Settings
-from ucm.identity.evidence import Evidence, vouched
+from ucm.identity.fingerprint import Evidence, vouched
 from ucm.identity.ingredients import dtype_name, from_config, model_label
-from ucm.identity.memo_folder import memo_folder
+from ucm.identity.memo import memo_folder
 from ucm.identity.namespace import Namespace
 from ucm.identity.tracker import Tracker
 from ucm.integration.sglang.identity import ingredients, weight_updates

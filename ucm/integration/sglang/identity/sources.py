@@ -7,8 +7,7 @@ from typing import Any
 
 from ucm.identity import stamps
 from ucm.identity.checkpoint import Checkpoint
-from ucm.identity.evidence import Evidence, Item, vouched
-from ucm.identity.fingerprint import Fingerprint, Unnamed
+from ucm.identity.fingerprint import Evidence, Fingerprint, Item, Unnamed, vouched
 from ucm.store.folders import Folder
 
 # Loaders that read the checkpoint's own files. The others make up weights, receive them, or

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ucm.config import SettingsError, read_settings
-from ucm.identity.evidence import Evidence
-from ucm.identity.memo_folder import memo_folder
+from ucm.identity.fingerprint import Evidence
+from ucm.identity.memo import memo_folder
 from ucm.identity.tracker import Tracker
 from ucm.integration.patching import wrap
 from ucm.integration.sglang.identity.sources import Sources

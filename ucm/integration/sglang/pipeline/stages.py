@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ucm.identity.evidence import Evidence
-from ucm.identity.fingerprint import Unnamed
+from ucm.identity.fingerprint import Evidence, Unnamed
 from ucm.integration.sglang.pools import PoolSet
 from ucm.integration.sglang.ranks import Replica
 
