@@ -85,6 +85,31 @@ def test_the_prefill_rate_survives_noise_pauses_and_a_flood_of_small_steps():
         assert rate.seconds(4096, before) == pytest.approx(prefill_s(4096, before), rel=0.15)
 
 
+def rate_after(steps):
+    """Each step is its tokens, the tokens before them, and a factor on its true time."""
+    rate = PrefillRate()
+    for tokens, before, factor in steps:
+        rate.add([(tokens, before)], factor * (simulation.STEP_S + prefill_s(tokens, before)))
+    return rate.seconds(16384, 0) / prefill_s(16384)
+
+
+USUAL_STEPS = [(tokens, before, 1) for tokens in (256, 1024, 8192) for before in (0, 8192)]
+
+
+@pytest.mark.parametrize("factor", [0.001, 0.01, 0.1, 30])
+@pytest.mark.parametrize("size", [(8192, 70_000), (8192, 8192), (60, 0)])
+def test_one_wrongly_timed_step_cannot_pull_the_prefill_rate_far(size, factor):
+    for rounds_later in (0, 6, 200):
+        steps = [*USUAL_STEPS * 8, (*size, factor), *USUAL_STEPS * rounds_later]
+        assert rate_after(steps) == pytest.approx(1, rel=0.2)
+
+
+def test_sizes_that_no_longer_occur_give_way_to_a_new_prefill_rate():
+    earlier = [(4**power, before, 1) for power in range(2, 8) for before in (0, 8192, 40_000)]
+    slower = [(tokens, before, 2) for tokens, before, _ in USUAL_STEPS[2:]]
+    assert rate_after(earlier * 5 + slower * 600) == pytest.approx(2, rel=0.15)
+
+
 def test_it_loads_until_both_rates_are_known():
     unknown_prefill, unknown_tier = Payoff(PAGE_SIZE), measured()
     unknown_prefill.prefilled([(8, 0)], 1e-6)  # says nothing about long prompts

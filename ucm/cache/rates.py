@@ -6,18 +6,31 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 # Once a step of this many tokens has been timed, the rate is trusted for prompts of any length.
 _TELLING_TOKENS = 256
-# Fitting takes some 100 microseconds, so after the first steps it is done only now and then.
+# Fitting takes some 400 microseconds, so after the first steps it is done only now and then.
 _EAGER_STEPS, _STEPS_A_FIT = 16, 32
+# Each round of a fit weighs the steps by what the round before expects of them.
+_ROUNDS = 3
+# A size that no longer occurs fades, but never wholly: nothing newer may tell of such steps.
+_HALF_LIFE_STEPS, _OLD_WEIGHT = 512, 0.3
 # The fit tries these sets of terms in turn, until no time comes out negative. Term 0 is the time
 # for a token, 1 for a pair of tokens and 2 for a step.
 _TERMS = ([0, 1, 2], [0, 2], [0, 1], [0])
 # Up to this much of any read goes to waking threads and polling, and is not the tier's fault.
 _FIXED_S = 0.003
+
+
+class _Step(NamedTuple):
+    tokens: int
+    pairs: int
+    seconds: float
+    number: int
 
 
 class PrefillRate:
@@ -29,7 +42,7 @@ class PrefillRate:
     def __init__(self) -> None:
         self.token_s = self.pair_s = self.step_s = 0.0
         # The latest steps of each size, so that many small steps cannot crowd out the large ones.
-        self._steps: dict[tuple[int, int], deque[tuple[float, float, float]]] = {}
+        self._steps: dict[tuple[int, int], deque[_Step]] = {}
         self._count = self._most_tokens = 0
 
     def add(self, chunks: Sequence[tuple[int, int]], seconds: float) -> None:
@@ -40,9 +53,9 @@ class PrefillRate:
         pairs = sum(new * (before + new // 2) for new, before in chunks)
         size = tokens.bit_length() // 2, (pairs // tokens).bit_length() // 2
         is_new_size = size not in self._steps
-        steps = self._steps.setdefault(size, deque(maxlen=4))
-        steps.append((tokens / seconds, pairs / seconds, 1 / seconds))
         self._count += 1
+        steps = self._steps.setdefault(size, deque(maxlen=5))
+        steps.append(_Step(tokens, pairs, seconds, self._count))
         self._most_tokens = max(self._most_tokens, tokens)
         if is_new_size or self._count <= _EAGER_STEPS or self._count % _STEPS_A_FIT == 0:
             self._fit()
@@ -55,21 +68,41 @@ class PrefillRate:
         return tokens * (self.token_s + self.pair_s * (before + tokens / 2))
 
     def _fit(self) -> None:
-        """Minimises relative errors, so a step that compiled kernels or was paused hardly counts.
+        """Minimises the relative errors of each size's median step. Old steps count for less.
 
-        If the steps so far cannot tell the terms apart, a small penalty on the other two makes the
-        time count as time for each token.
+        An error is relative to the longer of a step's own time and the time expected of it. So no
+        step can pull the rate far, whether it compiled kernels or was timed too short.
         """
-        rows = np.array([step for steps in self._steps.values() for step in steps])
-        scale = np.sqrt((rows * rows).sum(axis=0)) + 1e-9
-        rows /= scale
-        products, sums = rows.T @ rows + np.diag([0, 1e-3, 1e-3]), rows.sum(axis=0)
-        for terms in _TERMS:
-            times = np.zeros(3)
-            times[terms] = np.linalg.solve(products[terms][:, terms], sums[terms])
-            if times.min() >= 0:
-                self.token_s, self.pair_s, self.step_s = (times / scale).tolist()
-                return
+        tokens, pairs, seconds, numbers = np.array([*map(_median, self._steps.values())]).T
+        terms = np.stack([tokens, pairs, np.ones_like(tokens)], axis=1)
+        freshness = np.maximum(0.5 ** ((self._count - numbers) / _HALF_LIFE_STEPS), _OLD_WEIGHT)
+        expected = tokens * np.quantile(seconds / tokens, 0.25)
+        for _ in range(_ROUNDS):
+            weights = freshness * seconds / np.maximum(seconds, expected) ** 2
+            times = _solve(terms * weights[:, None], seconds * weights)
+            expected = terms @ times
+        self.token_s, self.pair_s, self.step_s = times.tolist()
+
+
+def _median(steps: Sequence[_Step]) -> _Step:
+    return sorted(steps, key=lambda step: step.seconds / step.tokens)[len(steps) // 2]
+
+
+def _solve(rows: NDArray[np.float64], seconds: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The time for each term, by least squares. None is negative.
+
+    If the rows cannot tell the terms apart, a small penalty on the other two makes the time count
+    as time for each token.
+    """
+    scale = np.sqrt((rows * rows).sum(axis=0)) + 1e-9
+    rows = rows / scale
+    products, sums = rows.T @ rows + np.diag([0, 1e-3, 1e-3]), rows.T @ seconds
+    for terms in _TERMS:
+        times = np.zeros(3)
+        times[terms] = np.linalg.solve(products[terms][:, terms], sums[terms])
+        if times.min() >= 0:
+            break
+    return times / scale
 
 
 @dataclass(slots=True)

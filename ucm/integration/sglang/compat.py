@@ -46,7 +46,6 @@ _NEEDED: dict[str, tuple[str, ...]] = {
     f"{_BATCH}._mamba_radix_cache_v2_req_prepare_for_extend": ("self", "req"),
     f"{_BATCH}._collect_deferred_mamba_cow_and_clear": ("self", "reqs"),
     "sglang.srt.managers.scheduler:Scheduler.run_batch": ("self", "batch"),
-    "sglang.srt.managers.scheduler:Scheduler.process_batch_result": ("self", "batch"),
     "sglang.srt.managers.schedule_batch:Req.init_next_round_input": ("self", "tree_cache"),
     "sglang.srt.managers.scheduler:Scheduler.flush_cache": ("self",),
     "sglang.srt.managers.scheduler:Scheduler.init_tp_model_worker": ("self",),

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ucm.cache.wishes import Wishes
     from ucm.integration.sglang.admission.base import Admission
     from ucm.integration.sglang.length_limit import LengthLimit
-    from ucm.integration.sglang.steps import StepTimer
+    from ucm.integration.sglang.steps import Steps
 
 Original = Callable[..., Any]
 
@@ -29,7 +29,7 @@ class _Linker(Protocol):
 
     admission: Admission
     length_limit: LengthLimit | None
-    timer: StepTimer | None
+    steps: Steps | None
     offload_parent: str | None
     offload_wishes: Wishes
     prefetch_rid: str
@@ -63,7 +63,6 @@ def install() -> None:
     wrap(Wrapper, "release_request", _release_request)
     wrap(Wrapper, "_offload_node", _offload_node)
     wrap(Scheduler, "run_batch", _run_batch)
-    wrap(Scheduler, "process_batch_result", _process_result)
     wrap(Tree, "checkpoint", _checkpoint)
     wrap(Tree, "insert", _insert)
     wrap(ScheduleBatch, "_mamba_radix_cache_v2_req_prepare_for_extend", _track_state)
@@ -202,19 +201,9 @@ def _run_batch(original: Original, scheduler: Any, batch: Any, *args: Any, **kwa
     if linker is not None and linker.length_limit is not None:
         linker.length_limit.before_batch(batch)
     run = functools.partial(original, scheduler, batch, *args, **kwargs)
-    if linker is None or linker.timer is None:
+    if linker is None or linker.steps is None:
         return run()
-    return linker.timer.run(scheduler, batch, run)
-
-
-def _process_result(
-    original: Original, scheduler: Any, batch: Any, *args: Any, **kwargs: Any
-) -> Any:
-    outcome = original(scheduler, batch, *args, **kwargs)
-    linker = _ours(getattr(scheduler.tree_cache, "linker", None))
-    if linker is not None and linker.timer is not None:
-        linker.timer.ended(batch)
-    return outcome
+    return linker.steps.run(scheduler, batch, run)
 
 
 def _track_state(original: Original, batch: Any, req: Any) -> Any:

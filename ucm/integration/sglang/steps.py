@@ -3,76 +3,53 @@
 from __future__ import annotations
 
 import functools
-import time
-from collections import deque
 from collections.abc import Callable
 from itertools import islice
 from typing import Any, NamedTuple
 
+import torch
+from sglang.srt.runtime_context import get_parallel, get_schedule
+
 from ucm.cache.finder import Finder
 from ucm.cache.payoff import MOST_DECODING
+from ucm.integration.step_timer import StepTimer
 from ucm.telemetry.faults import contained
 
 
-class _Launch(NamedTuple):
-    lengths: object  # identifies the batch: SGLang's copy of a batch shares this list with it
-    chunks: list[tuple[int, int]]
+class _Prefill(NamedTuple):
+    chunks: list[tuple[int, int]]  # each request's new tokens, and the tokens before them
     loaded_tokens: int
-    at: float
-    seconds: float
 
 
-class StepTimer:
-    """Times a batch from its launch, or from the end of the batch before it, until its result.
-
-    That is the time for which the GPU worked on it. SGLang waits for each result anyway, so the
-    timing adds no synchronisation.
-    """
-
+class Steps:
     def __init__(self, finder: Finder) -> None:
         self._finder = finder
-        self._launches: deque[_Launch] = deque(maxlen=16)
-        self._launched_at = self._ended_at = 0.0
-        self._is_cpu: bool | None = None
+        self._timer: StepTimer[_Prefill] | None = None
 
     def run(self, scheduler: Any, batch: Any, run_batch: Callable[[], Any]) -> Any:
-        self._launched_at = time.monotonic()
-        if not batch.forward_mode.is_extend():
+        prefill = self._describe(scheduler, batch) if batch.forward_mode.is_extend() else None
+        if prefill is None or self._timer is None:
             return run_batch()
-        chunks = self._chunks(scheduler, batch)
+        self._timer.begin()
         result = run_batch()
-        if chunks:
-            has_load = getattr(batch, "hicache_consumer_index", -1) >= 0
-            loaded_tokens = sum(before for _, before in chunks) if has_load else 0
-            at = self._launched_at
-            launch = _Launch(batch.extend_lens, chunks, loaded_tokens, at, time.monotonic() - at)
-            self._launches.append(launch)
+        self._timer.end(prefill)
         return result
 
-    def ended(self, batch: Any) -> None:
-        previous, self._ended_at = self._ended_at, time.monotonic()
-        if self._launches:
-            self._report(batch, previous)
+    @contained("timing a prefill step", None)
+    def report(self) -> None:
+        for prefill, seconds in (self._timer and self._timer.take()) or ():
+            self._finder.payoff.prefilled(prefill.chunks, seconds, prefill.loaded_tokens)
 
     @contained("timing a prefill step", None)
-    def _chunks(self, scheduler: Any, batch: Any) -> list[tuple[int, int]]:
-        if self._is_cpu is None:
-            self._is_cpu = str(batch.device) == "cpu"
+    def _describe(self, scheduler: Any, batch: Any) -> _Prefill:
+        if self._timer is None:
+            # Without overlap, a forward pass runs on the stream that is current in `run_batch`.
+            stream = None if get_schedule().disable_overlap_schedule else scheduler.forward_stream
+            self._timer = StepTimer(torch.device(batch.device), get_parallel().pp_size, stream)
             self._finder.stagings.count_requests = functools.partial(_count_requests, scheduler)
-        return list(zip(batch.extend_lens, batch.prefix_lens, strict=True))
-
-    @contained("timing a prefill step", None)
-    def _report(self, batch: Any, previous_end: float) -> None:
-        launch = next((each for each in self._launches if each.lengths is batch.extend_lens), None)
-        if launch is None:
-            return
-        while self._launches.popleft() is not launch:
-            pass
-        seconds = launch.seconds
-        # A CPU computes inside the launch, so it has by now also computed any later batch.
-        if not (self._is_cpu and self._launched_at > launch.at):
-            seconds = max(seconds, self._ended_at - max(launch.at, previous_end))
-        self._finder.payoff.prefilled(launch.chunks, seconds, launch.loaded_tokens)
+        chunks = list(zip(batch.extend_lens, batch.prefix_lens, strict=True))
+        has_load = batch.hicache_consumer_index >= 0
+        return _Prefill(chunks, sum(batch.prefix_lens) if has_load else 0)
 
 
 def _count_requests(scheduler: Any) -> tuple[int, int]:

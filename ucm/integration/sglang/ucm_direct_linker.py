@@ -22,7 +22,7 @@ from ucm.integration.sglang.batches import Batches
 from ucm.integration.sglang.counter import LayerCounter
 from ucm.integration.sglang.layer_waits import unwaiting_reader
 from ucm.integration.sglang.ranks import current_ranks
-from ucm.integration.sglang.steps import StepTimer
+from ucm.integration.sglang.steps import Steps
 from ucm.integration.sglang.wishes import NO_WISHES
 from ucm.logger import init_logger
 
@@ -48,7 +48,7 @@ class UcmDirectLinker(UnifiedCacheLinker):
         self._pools = opened.pools
         self.cache = opened.cache
         self.admission = opened.admission
-        self.timer = StepTimer(self.cache) if isinstance(self.cache, RankCache) else None
+        self.steps = Steps(self.cache) if isinstance(self.cache, RankCache) else None
         self.length_limit = opened.length_limit
 
         # SGLang reads these three.
@@ -73,6 +73,8 @@ class UcmDirectLinker(UnifiedCacheLinker):
     def step(self) -> None:
         """Called once a scheduler step, before admission."""
         self._batches.poll_prefetches()
+        if self.steps is not None:
+            self.steps.report()
         self.cache.step()
         self.admission.step()
 

@@ -22,11 +22,11 @@ from ucm.cache.pools import PageRun, Pool
 from ucm.cache.rank_cache import Bypass, Cache, RankCache
 from ucm.config import Settings
 from ucm.identity import Namespace
+from ucm.integration.step_timer import StepTimer
 from ucm.integration.vllm import adapters
-from ucm.integration.vllm.messages import Acks, Handshake, Load, Plan, Run, Save
+from ucm.integration.vllm.messages import Acks, Handshake, Load, Plan, Prefills, Run, Save
 from ucm.integration.vllm.metrics import Recorder
 from ucm.integration.vllm.pools import UnsupportedCache, describe_pools, page_size
-from ucm.integration.vllm.step_timer import StepTimer
 from ucm.ranks import Ranks
 from ucm.store import Label, StoreError
 from ucm.telemetry.events import Events
@@ -52,7 +52,7 @@ class Worker:
         self._loads: dict[str, BatchLoad] = {}
         self._saves: deque[tuple[int, float]] = deque()  # number, and when it was submitted
         self._skipped_saves: list[int] = []
-        self._timer: StepTimer | None = None
+        self._timer: StepTimer[Prefills] | None = None
 
     def open(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """What goes wrong goes into the handshake, so that the scheduler says it once."""
