@@ -15,7 +15,7 @@ export PATH := $(PATH):$(BIN)
 # Without bytecode every import of torch and SGLang takes three times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long lint bench gpu-check dist setup clean
+.PHONY: demo test test-long recipes lint bench gpu-check dist setup clean
 
 ifeq ($(ENGINE),vllm)
 demo: .venv-vllm/.ready
@@ -30,6 +30,9 @@ test: setup
 
 test-long: setup
 	$(BIN)/pytest $(WORKERS) --long --timeout 3600 $(ARGS)
+
+recipes: setup
+	$(BIN)/python -m tests.recipes.check $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

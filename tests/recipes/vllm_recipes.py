@@ -1,0 +1,3 @@
+"""The launch commands that vLLM's recipes recommend."""
+
+RECIPES = []
