@@ -47,16 +47,10 @@ def test_cold_requests_and_device_hits_match_transformers(server):
     assert_cold_requests_and_device_hits_match(server)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("version", VERSIONS)
 @pytest.mark.parametrize(
-    "make",
-    [
-        mamba,
-        *(
-            pytest.param(make, marks=pytest.mark.long)
-            for make in (models.llama, models.mla, models.mla_with_mtp, models.sliding_window)
-        ),
-    ],
+    "make", [mamba, models.llama, models.mla, models.mla_with_mtp, models.sliding_window]
 )
 def test_they_match_without_ucm_too(new_server, make, version):
     server = new_server(make(), CHUNKS, switch="absent", version=version)

@@ -80,6 +80,7 @@ def test_wrong_output_fails_the_demo(tp1, capsys):
     assert "The output after the hit from SSD differs." in output
 
 
+@pytest.mark.long
 def test_the_end_of_the_server_is_reported_with_its_log(new_server):
     server = new_server()
     server.stop()

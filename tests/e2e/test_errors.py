@@ -70,12 +70,14 @@ def test_store_that_cannot_open_on_one_rank_stops_all_with_one_message():
     assert "out of order" in message and "UCM_ON_ERROR=bypass" in message
 
 
+@pytest.mark.long
 def test_store_that_cannot_open_stops_a_dp_server(tmp_path):
     (tmp_path / "file").touch()
     output = Server(dp=2, env={"UCM_HOST_PATH": tmp_path / "file"}).start_fails()
     assert re.search(f"ucm cannot start: .*{tmp_path}", output)
 
 
+@pytest.mark.long
 def test_bypass_serves_uncached_if_one_rank_cannot_open_the_store(new_server):
     server = new_server(tp=2, env={"UCM_ON_ERROR": "bypass"}, plugins=[RANK_1_CANNOT_OPEN])
     assert_serves_uncached(server)
@@ -139,7 +141,15 @@ def test_audit_counts_and_logs_a_spoiled_copy(server, tmp_path):
     assert_restored(server, server.generate(ids), on_device, "host")
 
 
-@pytest.mark.parametrize("layout", [{"tp": 2}, {"dp": 2}, {"tp": 2, "version": "0.5.23"}], ids=str)
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"tp": 2},
+        pytest.param({"dp": 2}, marks=pytest.mark.long),
+        pytest.param({"tp": 2, "version": "0.5.23"}, marks=pytest.mark.long),
+    ],
+    ids=str,
+)
 def test_sigterm_closes_every_rank_after_its_offloads(tp1, new_server, folders, layout):
     slow_offloads = """
     import time

@@ -49,6 +49,7 @@ def test_state_and_windows_are_loaded_ahead_in_prefetch_mode(server):
     assert_same_answer_from_ram(server)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("family", "config", "flags"),
     [
@@ -62,6 +63,7 @@ def test_variants_of_those_pools(new_server, family, config, flags):
     assert_same_answer_from_ram(new_server(getattr(models, family)(**config), flags))
 
 
+@pytest.mark.long
 def test_a_conversation_resumes_from_a_convolution_s_state(new_server):
     server = new_server(models.short_conv(), page_size=None)
     first = models.prompt(40, seed=1)
@@ -119,6 +121,7 @@ def test_the_answer_changes_if_one_buffer_is_left_out(server, source):
     assert restored.logprobs != pytest.approx(cold.logprobs, abs=1e-3)
 
 
+@pytest.mark.long
 def test_a_pool_of_windows_only_stops_start_up_with_the_way_out(new_server):
     server = new_server(models.sliding_window(**WINDOWS_ONLY), page_size=None, start=False)
     assert "--disable-hybrid-swa-memory" in server.start_fails()

@@ -31,7 +31,8 @@ BUFFERS = {
 @pytest.mark.parametrize(
     ("family", "tp"),
     [
-        *((family, 1) for family in BUFFERS),
+        ("delta_net", 1),
+        *(pytest.param(family, 1, marks=pytest.mark.long) for family in list(BUFFERS)[1:]),
         *(pytest.param(family, 2, marks=pytest.mark.long) for family in BUFFERS),
     ],
 )

@@ -29,11 +29,12 @@ def test_a_hit_needs_as_few_verify_steps_as_a_cold_request(self_draft):
     assert restored == cold
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("family", "version"),
     [
         ("llama_with_eagle", None),
-        pytest.param("llama_drafting_for_itself", OLD_SGLANG, marks=pytest.mark.long),
+        ("llama_drafting_for_itself", OLD_SGLANG),
     ],
 )
 def test_so_does_a_hit_with_other_drafts(new_server, family, version):

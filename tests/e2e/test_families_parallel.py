@@ -26,6 +26,7 @@ def test_pages_stored_at_tp_1_hit_at_tp_2_and_the_reverse(tp1, tp2):
     assert_each_hits_the_other_s_pages(tp1, tp2)
 
 
+@pytest.mark.long
 def test_so_do_pages_of_a_latent_that_no_rank_splits(mla, new_server):
     assert_each_hits_the_other_s_pages(mla, new_server(mla.model, tp=2, folders=mla.folders))
 
@@ -51,6 +52,7 @@ def assert_each_hits_the_other_s_pages(one, two):
         assert_same_answer(reader, reader.generate(ids), cold, host_tokens=RESTORED)
 
 
+@pytest.mark.long
 def test_recurrent_state_of_another_tp_size_is_recomputed(mamba, new_server):
     one, two = new_server(mamba.model, folders=mamba.folders), mamba
     ids = models.prompt(TOKENS, seed=1)

@@ -1,5 +1,7 @@
 """Requests whose KV depends on more than their tokens hit their own pages and no others."""
 
+import pytest
+
 from tests.support import models
 from tests.support.restores import assert_same_answer, displace, reboot
 
@@ -16,6 +18,7 @@ def test_a_cache_salt_keeps_tenants_apart(tp1):
     assert_same_answer(tp1, tp1.generate(ids, cache_salt="first"), cold, host_tokens=RESTORED)
 
 
+@pytest.mark.long
 def test_each_adapter_hits_its_own_pages(new_server):
     adapters = ["--lora-paths", f"a={models.lora(1)}", f"b={models.lora(2)}"]
     server = new_server(flags=[*models.LORA_FLAGS, *adapters])

@@ -59,12 +59,14 @@ LATE = """
 """
 
 
+@pytest.mark.long
 def test_the_same_weights_hit_if_ucm_is_imported_after_they_load(warm, new_server):
     folders, model, answer = warm
     reply = new_server(model, folders=folders, switch="flags", script=LATE).generate(IDS)
     assert (reply.external_tokens, reply.output_ids) == (FULL, answer)
 
 
+@pytest.mark.long
 def test_another_rope_misses(warm, new_server):
     folders, model, _ = warm
     rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
@@ -84,14 +86,12 @@ def test_another_page_size_misses_and_start_up_says_why(warm, new_server):
     assert [str(other[side]).split(",")[at] for side in ("stored", "current")] == ["16", "32"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "pair",
     [
         (["--dtype", "float16"], ["--dtype", "bfloat16"]),
-        pytest.param(
-            (["--kv-cache-dtype", "fp8_e4m3"], ["--kv-cache-dtype", "fp8_e5m2"]),
-            marks=pytest.mark.long,
-        ),
+        (["--kv-cache-dtype", "fp8_e4m3"], ["--kv-cache-dtype", "fp8_e5m2"]),
     ],
     ids=["dtype", "kv_dtype"],
 )
@@ -183,6 +183,7 @@ REWRITE_WHILE_LOADING = """
 """
 
 
+@pytest.mark.long
 def test_a_checkpoint_that_changes_while_it_loads_is_private(warm, new_server, tmp_path):
     model = models.llama().copy_to(tmp_path / "model")
     server = new_server(model, folders=warm[0], plugins=[REWRITE_WHILE_LOADING])

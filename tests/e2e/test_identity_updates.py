@@ -323,6 +323,7 @@ ENGINE = """
 """
 
 
+@pytest.mark.long
 def test_the_offline_engine_updates_releases_and_resumes(new_server):
     script = ENGINE.replace("WIDTH", str(models.llama().config["hidden_size"]))
     server = new_server(script=script, start=False).launch()

@@ -129,6 +129,7 @@ def drop_everything(server):
     admin.clear(options)
 
 
+@pytest.mark.long
 def test_token_ids_from_a_million_up_hit_like_any_others(new_server):
     shape = {"hidden_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
     model = models.llama(vocab_size=1_000_064, tie_word_embeddings=True, **shape)

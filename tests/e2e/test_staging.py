@@ -99,6 +99,7 @@ def test_past_the_deadline_the_prefix_is_recomputed(tp2):
     assert_recomputed_past_the_deadline(tp2)
 
 
+@pytest.mark.long
 def test_the_old_version_waits_no_longer_than_the_deadline(new_server):
     server = new_server(tp=2, version=OLD_SGLANG, env={"UCM_STAGE_TIMEOUT_MS": 0})
     assert_recomputed_past_the_deadline(server)

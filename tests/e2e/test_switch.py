@@ -82,7 +82,7 @@ def test_the_variable_alone_in_a_new_interpreter(new_server):
     assert_restored(server, server.generate(ids), on_device, "host")
 
 
-@VERSIONS
+@OLD_IF_LONG
 def test_the_flags_alone(new_server, version):
     server = new_server(switch="flags", extra_config={"host_size": "96MiB"}, version=version)
     (config,) = server.log.events("CacheConfig")
@@ -91,6 +91,7 @@ def test_the_flags_alone(new_server, version):
     assert_restored(server, server.generate(ids), on_device, "host")
 
 
+@pytest.mark.long
 def test_the_flags_without_the_plugin(new_server):
     server = new_server(switch="absent", flags=linker_flags())
     ids, on_device = store(server)
@@ -135,7 +136,8 @@ def test_engine(new_server):
     assert restored["output_ids"] == cold["output_ids"]
 
 
-@OLD_IF_LONG
+@pytest.mark.long
+@VERSIONS
 def test_script_that_calls_launch_server(new_server, version):
     server = new_server(script=LAUNCH_SERVER.format(before=""), page_size=None, version=version)
     assert "The page size is 1" in server.log.text  # SGLang had decided before it loaded plugins
@@ -216,6 +218,7 @@ def test_wrong_environment_stops_before_the_model_loads(tmp_path, name, version,
     assert MODEL_LOADS not in output and "Traceback" not in output
 
 
+@pytest.mark.long
 def test_untested_newer_version_runs_with_one_warning(new_server, tmp_path):
     server = new_server(tp=2, env=installed(tmp_path, "sglang", "1.7.0"))
     assert sum("SGLang 1.7.0 is untested" in e.message for e in server.log.events(level="W")) == 1

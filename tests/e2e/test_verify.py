@@ -85,6 +85,7 @@ def test_prompt_lengths_that_cannot_work_are_explained(tp1):
     assert "raise --tokens" in verify(tp1.url, "--yes", "--tokens", "5", status=1)
 
 
+@pytest.mark.long
 def test_keys_a_short_context_and_incremental_streaming(new_server):
     flags = ["--api-key", "user-key", "--admin-api-key", "admin-key"]
     flags += ["--context-length", "300", "--incremental-streaming-output"]
@@ -97,6 +98,7 @@ def test_keys_a_short_context_and_incremental_streaming(new_server):
     assert "-key" not in output
 
 
+@pytest.mark.long
 def test_a_server_without_ucm_is_not_flushed(new_server):
     server = new_server(switch="off")
     assert "ENABLE_UCM_PATCH=1" in verify(server.url, "--yes", status=1)

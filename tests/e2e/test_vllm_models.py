@@ -28,18 +28,14 @@ def test_the_answer_is_the_same_from_ram_and_from_ssd(server):
     assert_same_answer_from_ram_and_ssd(server)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("model", "flags"),
     [
         (models.llama, ["--kv-cache-dtype", "fp8_e4m3"]),
-        *(
-            pytest.param(*case, marks=pytest.mark.long)
-            for case in [
-                (models.llama, ["--dtype", "bfloat16"]),
-                (models.llama, ["--pipeline-parallel-size", "2"]),
-                (models.sliding_window, ["--disable-hybrid-kv-cache-manager"]),
-            ]
-        ),
+        (models.llama, ["--dtype", "bfloat16"]),
+        (models.llama, ["--pipeline-parallel-size", "2"]),
+        (models.sliding_window, ["--disable-hybrid-kv-cache-manager"]),
     ],
     ids=["fp8", "bfloat16", "pp2", "windows in one group"],
 )

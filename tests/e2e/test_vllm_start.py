@@ -210,6 +210,7 @@ def test_bypass_serves_uncached_if_the_store_cannot_open(server, tmp_path):
     assert metric(server, "ucm:tier_healthy", tier="host") == 0
 
 
+@pytest.mark.long
 def test_a_store_that_cannot_open_stops_all_ranks_with_one_message(tmp_path):
     (tmp_path / "file").touch()
     message = refusal_of(VllmServer(tp=2, env={"UCM_HOST_PATH": tmp_path / "file"}))
