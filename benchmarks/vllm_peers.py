@@ -15,7 +15,7 @@ from benchmarks.support.results import Row, row
 from tests.support import processes
 from tests.support.logs import Log, wait_until
 from tests.support.vllm_server import VARIABLES, VLLM, VllmServer
-from ucm.cli import launch_vllm
+from ucm.cli.engines.vllm import MAIN_MODULE
 
 CLIENTS, NEW_TOKENS = 2, 4
 
@@ -72,7 +72,7 @@ def replay(server: VllmServer, prompts: list[Prompt]) -> dict[str, float]:
         "temperature": 0,
         "result-filename": result,
     }
-    argv = ["-m", launch_vllm.MAIN_MODULE, "bench", "serve", "--no-self-timed", "--save-result"]
+    argv = ["-m", MAIN_MODULE, "bench", "serve", "--no-self-timed", "--save-result"]
     argv += [f"--{name}={value}" for name, value in options.items()]
     env = processes.base_environment(None) | VARIABLES | {"no_proxy": "127.0.0.1"}
     log.write_text("")

@@ -14,7 +14,7 @@ import pytest
 
 from tests.support.logs import wait_until
 from tests.support.server import is_alive
-from ucm.cli import launch
+from ucm.cli import engines
 
 STAND_IN = """
 import json, os, signal, subprocess, sys, tempfile, time
@@ -83,9 +83,11 @@ def test_cpu_installs_the_platform_and_the_users_choices_win(serve):
 
 def test_cpu_flags_give_way_to_sglangs_config_file(tmp_path):
     (tmp_path / "server.yaml").write_text("max-total-tokens: 99\n")
-    arguments = launch.cpu_arguments(["--config", str(tmp_path / "server.yaml")])
+    arguments = engines.SGLANG.cpu_arguments(["--config", str(tmp_path / "server.yaml")])
     assert "--max-total-tokens" not in arguments
-    assert "--max-total-tokens" in launch.cpu_arguments(["--config", str(tmp_path / "missing")])
+    assert "--max-total-tokens" in engines.SGLANG.cpu_arguments(
+        ["--config", str(tmp_path / "missing")]
+    )
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from tests.support.shared_servers import ADMIN_KEY
 from tests.support.vllm_server import VLLM
 from ucm.cli import demo
 from ucm.cli.common import Failure
-from ucm.cli.demo_server import DemoServer
-from ucm.cli.engine_client import Client
+from ucm.cli.demo import DemoServer
+from ucm.cli.engines import SGLANG, Connection
 from ucm.config import read_settings
 
 # A fault in the copy to the device, which no checksum of the store can see.
@@ -43,7 +43,7 @@ def run_demo(model, folders, tmp_path, engine="sglang"):
 
 def as_demo_server(server):
     store = read_settings(environ=server.folders.env).store_options(to_inspect=True)
-    client = Client(server.url, 120, admin_key=ADMIN_KEY)
+    client = SGLANG.client(Connection(server.url, 120, admin_key=ADMIN_KEY))
     return DemoServer(client, store, server.log.path, lambda: server.running)
 
 

@@ -13,7 +13,7 @@ from tests.support.restores import flip_one_value, hits_twice
 from tests.support.shared_servers import on
 from tests.support.stores import options_of
 from tests.support.vllm_server import SLOW_OFFLOADS, VllmServer, connector_flags
-from ucm.cli import launch
+from ucm.cli.engines import launch
 from ucm.store import admin
 
 IDS = models.prompt(PROMPT, seed=1)

@@ -23,7 +23,7 @@ from typing import NamedTuple
 from tests.support import faults
 from tests.support.logs import Log, wait_until
 from tests.support.models import DEVICE, ROOT
-from ucm.cli import launch
+from ucm.cli import engines
 
 ZYGOTE = Path(__file__).with_name("zygote.py")
 KEPT_FOLDER = os.environ.get("UCM_TEST_ZYGOTE")
@@ -44,7 +44,7 @@ class Engine(NamedTuple):
 SGLANG = Engine(
     "sglang",
     sys.executable,
-    launch.cpu_environment,
+    engines.SGLANG.cpu_environment,
     [
         "sglang.srt.entrypoints.http_server",
         "sglang.srt.models.registry",

@@ -22,7 +22,8 @@ from tests.support import models, processes
 from tests.support.client import Client
 from tests.support.logs import Log, wait_until
 from tests.support.models import DEVICE
-from ucm.cli import launch
+from ucm.cli import engines
+from ucm.cli.engines import launch
 
 OLD_SGLANG = "0.5.23"
 PAGE_SIZE = 16
@@ -262,7 +263,7 @@ class Server(Client):
         flags += [*getattr(self.model, "flags", ()), *self.flags]
         if self.start_by == "serve":
             return ["-m", "ucm", "serve", *(["--cpu"] if DEVICE == "cpu" else []), *flags]
-        flags = launch.cpu_arguments(flags) if DEVICE == "cpu" else flags
+        flags = engines.SGLANG.cpu_arguments(flags) if DEVICE == "cpu" else flags
         if self.script is None:
             return ["-m", "sglang.launch_server", *flags]
         (self.work / "script.py").write_text(textwrap.dedent(self.script))
@@ -287,7 +288,7 @@ class Server(Client):
             env["ENABLE_UCM_PATCH"] = "1"
         env = {name: str(value) for name, value in (env | self.env).items() if value is not None}
         if DEVICE == "cpu" and self.start_by != "serve":
-            env = launch.cpu_environment(env, site)
+            env = engines.SGLANG.cpu_environment(env, site)
         return env
 
 

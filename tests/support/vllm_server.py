@@ -15,12 +15,12 @@ from tests.support.logs import wait_until
 from tests.support.models import DEVICE, ROOT
 from tests.support.server import write_plugins
 from tests.support.steering import RESET, SteeredServer
-from ucm.cli import launch_vllm
+from ucm.cli import engines
 
 VLLM = processes.Engine(
     "vllm",
     os.environ.get("UCM_TEST_VLLM_PYTHON", str(ROOT / ".venv-vllm" / "bin" / "python")),
-    launch_vllm.cpu_environment,
+    engines.VLLM.cpu_environment,
     [
         "vllm.entrypoints.cli.serve",
         "vllm.entrypoints.cli.benchmark.main",
@@ -163,8 +163,8 @@ class VllmServer(SteeredServer):
         flags += ["--block-size", str(self.page_size)] if self.page_size else []
         flags += connector_flags(self.extra_config) if self.switch == "flags" else []
         flags += self.flags
-        flags = launch_vllm.cpu_arguments(flags) if DEVICE == "cpu" else flags
-        return ["-m", launch_vllm.MAIN_MODULE, "serve", str(self.model), *flags]
+        flags = engines.VLLM.cpu_arguments(flags) if DEVICE == "cpu" else flags
+        return ["-m", engines.vllm.MAIN_MODULE, "serve", str(self.model), *flags]
 
     def _environment(self):
         site, temporary = self.work / "site", self.work / "tmp"
@@ -178,7 +178,7 @@ class VllmServer(SteeredServer):
         if self.switch == "variable":
             env["ENABLE_UCM_PATCH"] = "1"
         env = {name: str(value) for name, value in (env | self.env).items() if value is not None}
-        return launch_vllm.cpu_environment(env, site) if DEVICE == "cpu" else env
+        return engines.VLLM.cpu_environment(env, site) if DEVICE == "cpu" else env
 
 
 def reply_of(answer, rid, logprobs):

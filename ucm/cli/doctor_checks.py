@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from ucm.cli import doctor_probes as probes
 from ucm.cli.doctor_logout import logout_deletes
+from ucm.cli.engines import ENGINES
 from ucm.cli.status import remote_status
 from ucm.config import Settings, machine
 from ucm.integration import plugin
@@ -33,11 +34,6 @@ SLOW_BYTES_PER_S = 400e6
 
 Status = Literal["ok", "off", "warn", "fail"]
 
-# Each engine's name, the group of its plugins, and the variable that lists the allowed ones.
-_ENGINES = {
-    "sglang": ("SGLang", "sglang.srt.plugins", "SGLANG_PLUGINS"),
-    "vllm": ("vLLM", "vllm.general_plugins", "VLLM_PLUGINS"),
-}
 _CAP_IPC_LOCK = 14
 _MORE_SHARED_MEMORY = (
     "give the container more (docker run --shm-size; in Kubernetes, an emptyDir with "
@@ -59,7 +55,7 @@ def _speeds(read_bytes_per_s: float, write_bytes_per_s: float) -> str:
 
 
 def _installed_engines() -> list[str]:
-    return [name for name in _ENGINES if any(importlib.metadata.distributions(name=name))]
+    return [name for name in ENGINES if any(importlib.metadata.distributions(name=name))]
 
 
 def check_sglang(_settings: Settings) -> Iterator[Finding]:
@@ -95,17 +91,18 @@ def check_vllm(_settings: Settings) -> Iterator[Finding]:
     yield Finding("vllm", bad if problem else "ok", summary, details={"version": version})
 
 
-def _why_not_loaded(engine: str) -> Finding | None:
-    name, group, variable = _ENGINES[engine]
-    entries = importlib.metadata.entry_points(group=group)
+def _why_not_loaded(name: str) -> Finding | None:
+    engine = ENGINES[name]
+    entries = importlib.metadata.entry_points(group=engine.plugin_group)
     if not any(entry.module.startswith("ucm.integration.") for entry in entries):
-        summary = f"{name} cannot find the plugin: ucm is on the path but not installed."
+        summary = f"{engine.title} cannot find the plugin: ucm is on the path but not installed."
         return Finding("plugin", "fail", summary, "Run `pip install .` in the ucm checkout.")
-    allowed = [each.strip() for each in os.environ.get(variable, "").split(",")]
-    # An empty list allows every plugin in SGLang, and none in vLLM.
-    is_limited = variable in os.environ if engine == "vllm" else any(allowed)
-    if is_limited and "ucm" not in allowed:
-        summary = f"{variable} lists the plugins that {name} may load, and leaves ucm out."
+    allowed = engine.allowed_plugins(os.environ)
+    if allowed is not None and "ucm" not in allowed:
+        summary = (
+            f"{engine.plugins_variable} lists the plugins that {engine.title} may load, "
+            "and leaves ucm out."
+        )
         return Finding("plugin", "fail", summary, "Add ucm to that list, or unset it.")
     return None
 

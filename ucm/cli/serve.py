@@ -13,9 +13,8 @@ from pathlib import Path
 
 import click
 
-from ucm.cli import launch, launch_vllm
+from ucm.cli.engines import ENGINES, Engine
 
-ENGINES = {"sglang": "SGLang", "vllm": "vLLM"}
 _PR_SET_PDEATHSIG = 1
 _FORWARDED = (signal.SIGTERM, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -24,6 +23,7 @@ engine_option = click.option(
     type=click.Choice(list(ENGINES)),
     default="sglang",
     show_default=True,
+    callback=lambda _context, _option, name: ENGINES[name],
     help="The inference engine.",
 )
 
@@ -34,8 +34,8 @@ engine_option = click.option(
 )
 @engine_option
 @click.option("--cpu", is_flag=True, help="Run on plain PyTorch operators, without a GPU.")
-@click.argument("sglang_args", metavar="[ENGINE_ARGS]...", nargs=-1, type=click.UNPROCESSED)
-def command(cpu: bool, sglang_args: tuple[str, ...], engine: str = "sglang") -> None:
+@click.argument("engine_args", metavar="[ENGINE_ARGS]...", nargs=-1, type=click.UNPROCESSED)
+def command(engine: Engine, cpu: bool, engine_args: tuple[str, ...]) -> None:
     """Run SGLang's or vLLM's server with ucm switched on.
 
     Every other argument goes to the engine, and wins over those that --cpu adds. Ctrl-C stops the
@@ -46,33 +46,32 @@ def command(cpu: bool, sglang_args: tuple[str, ...], engine: str = "sglang") -> 
     ucm serve --engine vllm Qwen/Qwen3-8B -tp 2
     ucm serve --cpu --model-path HuggingFaceTB/SmolLM2-135M-Instruct
     """
-    arguments = list(sglang_args)
+    arguments = list(engine_args)
     if "-h" in arguments:
         click.echo(click.get_current_context().get_help())
         return
     if not arguments:
-        example = "--engine vllm MODEL" if engine == "vllm" else "--model-path MODEL"
+        example = " ".join(["--engine", engine.name, *engine.model_flag, "MODEL"])
         raise click.UsageError(f"name a model, as in: ucm serve {example}")
     require_engine(engine)
-    launcher = launch_vllm if engine == "vllm" else launch
     # An engine leaves its sockets and other files in the temporary folder, so it gets its own.
     with tempfile.TemporaryDirectory(prefix="ucm-", ignore_cleanup_errors=True) as folder:
-        environment = launcher.allow_plugin(os.environ, "ucm")
+        environment = engine.allow_plugin(os.environ, "ucm")
         environment.update(ENABLE_UCM_PATCH="1", TMPDIR=folder)
         if cpu:
-            environment = launcher.cpu_environment(environment, Path(folder, "site"))
-            arguments = launcher.cpu_arguments(arguments)
-        status = _supervise([sys.executable, *launcher.SERVER, *arguments], environment)
+            environment = engine.cpu_environment(environment, Path(folder, "site"))
+            arguments = engine.cpu_arguments(arguments)
+        status = _supervise([sys.executable, *engine.server, *arguments], environment)
     sys.exit(status)
 
 
-def require_engine(engine: str = "sglang") -> None:
-    installed = [name for name in ENGINES if importlib.util.find_spec(name)]
+def require_engine(engine: Engine) -> None:
+    installed = [each for each in ENGINES.values() if importlib.util.find_spec(each.name)]
     if engine not in installed:
-        other = "".join(f", or add --engine {name} to use {ENGINES[name]}" for name in installed)
+        other = "".join(f", or add --engine {each.name} to use {each.title}" for each in installed)
         raise click.UsageError(
-            f"{ENGINES[engine]} is not installed in this environment: in a clone of ucm, run "
-            f"`pip install '.[{engine}]'`{other}"
+            f"{engine.title} is not installed in this environment: in a clone of ucm, run "
+            f"`pip install '.[{engine.name}]'`{other}"
         )
 
 

@@ -10,8 +10,7 @@ import click
 
 from ucm.cli import common
 from ucm.cli.common import BadUsage, Failure
-from ucm.cli.engine_client import Answer, Client, Refused
-from ucm.cli.vllm_client import connect
+from ucm.cli.engines import Answer, Client, Connection, Refused, ServerInfo, connect
 
 _NEW_TOKENS = 16
 # Just over a multiple of every usual page size, so that nearly all of the prompt can be cached.
@@ -127,55 +126,38 @@ def command(
 
     The server may be SGLang or vLLM. vLLM must be idle, and have VLLM_SERVER_DEV_MODE=1.
     """
-    client = Client(url, timeout_s, api_key, admin_api_key)
-    info: dict[str, Any] = {}
+    connection = Connection(url, timeout_s, api_key, admin_api_key)
+    info, error = None, None
     trials: list[Trial] = []
-    error = None
     try:
-        client = connect(url, timeout_s, api_key, admin_api_key)
+        client = connect(connection)
         has_ucm = client.has_ucm()
         info = client.server_info()
-        _require_ucm(has_ucm, info)
-        client.require_flush()
+        if not has_ucm:
+            raise Failure(
+                "ucm is not switched on in this server. Install ucm-linker beside the engine, and "
+                "start it with ENABLE_UCM_PATCH=1 or by `ucm serve`."
+            )
+        client.require_verifiable()
         length = _prompt_length(info, tokens)
         if not yes:
-            what = f"flush the device cache of {client.url} ({info['model_path']})"
+            what = f"flush the device cache of {connection.url} ({info.model})"
             common.confirm(what, " Its users' next requests will be slower.")
-        trials = _run(client, _replicas(info), length)
+        trials = _run(client, info.replicas, length)
     except Failure as failure:
         if not as_json:
             raise
         error = failure.message
     ok = error is None and not any(trial.problem for trial in trials)
     if as_json:
-        common.print_json(_as_json(client.url, info, trials, ok, error))
-    else:
-        _show(client.url, info, trials, ok)
+        common.print_json({"ok": ok, "error": error, **_as_json(connection.url, info, trials)})
+    elif info:
+        _show(connection.url, info, trials, ok)
     sys.exit(0 if ok else 1)
 
 
-def _require_ucm(has_ucm: bool, info: dict[str, Any]) -> None:
-    if not has_ucm:
-        raise Failure(
-            "ucm is not switched on in this server. Install ucm-linker beside the engine, and "
-            "start it with ENABLE_UCM_PATCH=1 or by `ucm serve`."
-        )
-    if (backend := info.get("unified_cache_external_linker_backend", "dynamic")) != "dynamic":
-        raise Failure(f"This server uses the external linker {backend!r}, not ucm.")
-    if (mode := info.get("disaggregation_mode")) not in (None, "null"):
-        raise Failure(
-            f"This is a {mode} server, which takes no request on its own. "
-            "Use `ucm report` on the prefill server's log instead."
-        )
-
-
-def _replicas(info: dict[str, Any]) -> int:
-    """`internal_states` has an entry for each replica, with or without DP attention."""
-    return max(1, info.get("dp_size") or 1, len(info.get("internal_states") or ()))
-
-
-def _prompt_length(info: dict[str, Any], asked: int | None) -> int:
-    room = (info.get("max_req_input_len") or sys.maxsize) - 2 * _NEW_TOKENS
+def _prompt_length(info: ServerInfo, asked: int | None) -> int:
+    room = (info.max_prompt_tokens or sys.maxsize) - 2 * _NEW_TOKENS
     if asked is not None and asked > room:
         raise BadUsage(f"--tokens: this server has room for {room:,} at most.")
     return asked or max(2, min(_PROMPT_TOKENS, room))
@@ -209,9 +191,7 @@ def _run(client: Client, replicas: int, length: int) -> list[Trial]:
     return trials
 
 
-def _as_json(
-    url: str, info: dict[str, Any], trials: list[Trial], ok: bool, error: str | None
-) -> dict[str, Any]:
+def _as_json(url: str, info: ServerInfo | None, trials: list[Trial]) -> dict[str, Any]:
     replicas = [
         {
             "dp_rank": trial.dp_rank,
@@ -227,13 +207,13 @@ def _as_json(
         }
         for trial in trials
     ]
-    server = {"model": info.get("model_path"), "tp_size": info.get("tp_size")}
-    return {"ok": ok, "error": error, "url": url, **server, "replicas": replicas}
+    server = {"model": info and info.model, "tp_size": info and info.tp_size}
+    return {"url": url, **server, "replicas": replicas}
 
 
-def _show(url: str, info: dict[str, Any], trials: list[Trial], ok: bool) -> None:
+def _show(url: str, info: ServerInfo, trials: list[Trial], ok: bool) -> None:
     console = common.console()
-    console.print(f"{url}: {info['model_path']}, TP {info.get('tp_size')}, DP {len(trials)}\n")
+    console.print(f"{url}: {info.model}, TP {info.tp_size}, DP {len(trials)}\n")
     times = (">Cold ms", ">Device hit ms", ">External hit ms")
     table = common.table(">Replica", ">Prompt", ">Restored", *times, "Output", "Result")
     for trial in trials:

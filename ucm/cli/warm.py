@@ -14,8 +14,7 @@ from ucm.analysis.json_items import BadJson, Place, read_items
 from ucm.analysis.source import InputError, display_name, read_chunks
 from ucm.cli import common
 from ucm.cli.common import count
-from ucm.cli.engine_client import Client, Refused
-from ucm.cli.vllm_client import VllmClient
+from ucm.cli.engines import Client, Connection, Refused, connect
 from ucm.config import values
 
 _EXAMPLE = 'Each line is an object such as {"prompt": "..."} or {"messages": [...]}.'
@@ -69,21 +68,20 @@ def command(
     `prompt`. Other fields that shape the prompt, such as `tools`, are passed on. The whole file is
     checked before anything is sent, and the server generates one token for each line.
     """
-    client = Client(url, timeout, api_key)
+    connection = Connection(url, timeout, api_key)
     prompts = dict(_read(file))
     if not prompts:
         raise InputError(f"{display_name(file)} holds no prompt. {_EXAMPLE}")
-    model, engine = client.served_model()
-    if engine in ("sglang", "vllm"):
-        _require_ucm(client if engine == "sglang" else VllmClient(url, timeout, api_key))
-    field = "kv_transfer_params" if engine == "vllm" else "custom_params"
-    forced = {"max_tokens": 1, field: {"ucm": {"keep_s": keep} if keep else {}}}
+    client = connect(connection)
+    _require_ucm(client)
+    defaults = {"model": client.model}
+    forced = {"max_tokens": 1, client.wishes_field: {"ucm": {"keep_s": keep} if keep else {}}}
     if salt is not None:
         forced["cache_salt"] = salt
 
     def send(prompt: dict[str, Any]) -> int | Refused:
         try:
-            return client.prompt_tokens({"model": model} | prompt | forced)
+            return client.prompt_tokens(defaults | prompt | forced)
         except Refused as refusal:
             if refusal.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
                 raise
@@ -112,8 +110,8 @@ def _require_ucm(client: Client) -> None:
         return  # A gateway passes on only the OpenAI routes.
     if not is_on:
         raise common.Failure(
-            f"ucm is not switched on in {client.url}, so nothing would be stored. Start the server "
-            "with ENABLE_UCM_PATCH=1."
+            f"ucm is not switched on in {client.connection.url}, so nothing would be stored. "
+            "Start the server with ENABLE_UCM_PATCH=1."
         )
 
 

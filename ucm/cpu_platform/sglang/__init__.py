@@ -1,6 +1,6 @@
 """An SGLang platform of plain PyTorch operators, so that the real server runs without a GPU.
 
-`ucm.cli.launch` puts this folder on the server's path as the package `ucm_cpu_platform`. It uses
+`ucm.cli.engines` puts this folder on the server's path as the package `ucm_cpu_platform`. It uses
 nothing else of ucm and imports its own modules relatively: SGLang resolves its platform while it
 is itself being imported, which is too early for the linker's patches.
 """
