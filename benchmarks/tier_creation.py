@@ -12,7 +12,7 @@ from benchmarks.support.measure import HEADS, PART_BYTES, folders, interleave, r
 from benchmarks.support.results import Row, row
 from ucm.store import PageFormat, Store, StoreOptions
 from ucm.store.geometry import plan_host
-from ucm.store.host.files import prepare_host
+from ucm.store.host import prepare_host
 
 SIZE_BYTES = 8 << 30
 FORMAT = PageFormat("kv", PART_BYTES, HEADS)

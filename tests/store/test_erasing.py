@@ -131,11 +131,10 @@ def test_a_server_finishes_a_clear_that_died(open_store, host):
     put(shelf, SECRET, label=ALICE)
     program = f"""
 import os, pathlib
-from ucm.store import erasing, folders, labels
-from ucm.store.host import files
-tier = files.attach_host(folders.Folder.current(pathlib.Path({str(host)!r})))
-with erasing.eraser_of(tier) as eraser:
-    chosen = erasing.native(labels.Selection(tenant={ALICE.tenant}))
+from ucm.store import admin, folders, host, labels
+tier = host.attach_host(folders.Folder.current(pathlib.Path({str(host)!r})))
+with admin._eraser_of(tier) as eraser:
+    chosen = admin._native(labels.Selection(tenant={ALICE.tenant}))
     eraser.bar(chosen), eraser.hide(chosen), os._exit(0)
 """
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -75,7 +75,7 @@ def test_another_user_gets_a_cache_of_their_own(open_store, host):
 
 
 def test_a_network_file_system_is_refused_with_the_way_out(open_store, mocker):
-    mocker.patch("ucm.store.disk.files.file_system_type", return_value="nfs4")
+    mocker.patch("ucm.store.attachment.file_system_type", return_value="nfs4")
     with pytest.raises(StoreError, match=r"nfs4.*UCM_REMOTE_URL"):
         open_store()
 

@@ -23,7 +23,7 @@ from tests.support.stores import (
     restore,
 )
 from ucm.store import Need, PageFormat, StoreError, Tier, admin, folders, namespaces
-from ucm.store.disk.files import open_folders
+from ucm.store.attachment import open_folders
 
 
 def reboot(host):
@@ -43,7 +43,7 @@ def test_pages_outlive_the_process_and_then_the_host_tier(open_store, host):
 def test_a_host_tier_from_another_boot_is_not_trusted(open_store, mocker):
     with open_store(disks=()) as store:
         put(store.shelf("model", FORMAT), chain("a", 2))
-    for module in ("geometry", "host.files"):
+    for module in ("geometry", "host"):
         mocker.patch(f"ucm.store.{module}.boot_id", return_value=7)
     assert in_ram(open_store(disks=()).shelf("model", FORMAT), chain("a", 2)) == 0
 

@@ -1,5 +1,8 @@
 """Following pages through the local tiers while another store writes and removes them."""
 
+import sys
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -82,3 +85,32 @@ def test_no_removal_is_missed_by_a_follower_that_falls_far_behind(host):
                 put(follower.shelf, chain(number, 50))
             assert store.stats()["host"].evictions > 4096
             assert follower.is_right() and len(follower.watch) == 0
+
+
+def test_pages_that_are_not_due_for_a_look_cost_nothing(host, monkeypatch):
+    """With the SSD off or its budget spent, thousands of offloads stay expected for minutes."""
+    clock = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr("ucm.store.watch.time", clock)
+
+    def lines_run_with(runs):
+        nonlocal now
+        follower, lines = Follower(store, SMALL), []
+        for number in range(runs):
+            follower.expect(chain(number, 1))
+        now += 60
+        follower.catch_up()
+        now += 1
+        sys.settrace(trace := lambda *_: lines.append(1) or trace)
+        try:
+            follower.catch_up()
+        finally:
+            sys.settrace(None)
+        put(follower.shelf, chain(0, 1))
+        now += 15
+        assert follower.is_right() and follower.held[Tier.HOST] == {1}
+        admin.clear(store.options)
+        return len(lines)
+
+    now = 0.0
+    with Store(options(host, host_size=MIB), [SMALL]) as store:
+        assert lines_run_with(2000) == lines_run_with(1)

@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from ucm.cache.shelves import Shelves
-from ucm.store.host.shelf import Key
+from ucm.store.pages import Key
 from ucm.store.watch import Arrived, Left, Watch
 
 N = TypeVar("N")

@@ -11,7 +11,7 @@ from ucm.config import Settings
 from ucm.logger import init_logger
 from ucm.store import StoreError
 from ucm.store.folders import remembered_host_size
-from ucm.store.host.files import prepare_host
+from ucm.store.host import prepare_host
 from ucm.telemetry.faults import contained
 from ucm.transfer import TransferError, device_cost_bytes
 from ucm.transfer.cuda import placeholder

@@ -16,6 +16,7 @@ from ucm.cache.probe import Probe
 from ucm.cache.readings import Reading, locate
 from ucm.cache.shelves import Prefix, Query, Shelves
 from ucm.config import Settings
+from ucm.store import Query as StoreQuery
 from ucm.store import Tier
 from ucm.store.labels import NO_LABEL
 from ucm.telemetry.events import Events
@@ -292,7 +293,8 @@ class Stagings:
             timeout_s = max(timeout_s - (time.monotonic() - request.hurried_at), 0.0)
         keys = query.keys[:pages] if request.declined else query.keys
         if is_local:
-            staging = self._store.stage_local(keys, query.needs, timeout_s)
+            local = StoreQuery(keys, query.needs, query.label)
+            staging = self._store.fetch(local, len(keys), timeout_s, (Tier.DISK,))
         else:
             staging = self._store.stage(keys, query.needs, timeout_s, label=query.label)
         if not request.declined and staging.done() and not staging.elapsed_ms:  # nothing to read

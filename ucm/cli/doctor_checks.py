@@ -20,8 +20,8 @@ from ucm.integration import plugin
 from ucm.integration.sglang import compat
 from ucm.integration.vllm import refusals as vllm_refusals
 from ucm.store import admin, folders
-from ucm.store.host.upgrade import old_tier_bytes
 from ucm.store.options import StoreError
+from ucm.store.upgrade import old_tier_bytes
 from ucm.units import GIB, MIB, format_size
 
 IMPORT_TIMEOUT_S = 180.0

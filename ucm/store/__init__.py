@@ -1,33 +1,32 @@
 """A page cache in host RAM, on SSD and on other machines, shared by all processes on a host.
 
-It knows bytes and keys, and imports neither torch nor SGLang. See docs/store-api.md.
+It knows bytes and keys, and imports neither torch nor an engine. docs/store-api.md has the public
+names. A page's way leads through `store`, `pages` and `fetch`. The other modules open the tiers,
+look after them, and serve the commands.
 """
 
-from __future__ import annotations
-
-import importlib
 import pkgutil
-from typing import TYPE_CHECKING, Any
 
-from ucm.store.labels import Label
-from ucm.store.options import PageFormat, StoreError, StoreOptions
-from ucm.store.stats import Tier, TierCounts, TierStats
-
-if TYPE_CHECKING:
-    from ucm.store.host.prefix import Hit, Need
-    from ucm.store.host.shelf import Reservation, Shelf
-    from ucm.store.namespaces import NamespaceInfo
-    from ucm.store.store import Store
-    from ucm.store.tiering.staging import Staging
-
+# Inside a checkout, the C++ module may exist only in the installed copy of this package.
 __path__ = pkgutil.extend_path(__path__, __name__)
+
+from ucm.store.fetch import Query, Reach, Staging
+from ucm.store.labels import Label
+from ucm.store.namespaces import NamespaceInfo
+from ucm.store.options import PageFormat, StoreError, StoreOptions
+from ucm.store.pages import Hit, Need, Reservation, Shelf
+from ucm.store.store import Store
+from ucm.store.tiers import Outcome, Tier, TierCounts, TierStats
 
 __all__ = [
     "Hit",
     "Label",
     "NamespaceInfo",
     "Need",
+    "Outcome",
     "PageFormat",
+    "Query",
+    "Reach",
     "Reservation",
     "Shelf",
     "Staging",
@@ -38,20 +37,3 @@ __all__ = [
     "TierCounts",
     "TierStats",
 ]
-
-# Loaded on first use: the settings need this package, but not NumPy or the native core.
-_HOMES = {
-    "Hit": "host.prefix",
-    "NamespaceInfo": "namespaces",
-    "Need": "host.prefix",
-    "Reservation": "host.shelf",
-    "Shelf": "host.shelf",
-    "Staging": "tiering.staging",
-    "Store": "store",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

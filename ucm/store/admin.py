@@ -1,59 +1,36 @@
 """Shows, clears, resizes and checks a store from outside. This is safe while servers use it.
 
-Nothing here creates a tier.
+Nothing here creates a tier. A page is erased in two steps: it is hidden in the index at once, and
+its slot is zeroed when the last pin has gone. A running server finishes what a command leaves.
 """
 
 from __future__ import annotations
 
 import contextlib
-import re
 import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
-from ucm.store import _core, erasing, namespaces
-from ucm.store.disk.files import DiskAttachment, has_other_index, open_folders
-from ucm.store.folder_lock import locked
-from ucm.store.folders import LEDGER_PREFIX, Folder, note_number, private_root
+from ucm.store import _core, namespaces, upgrade
+from ucm.store.attachment import DiskAttachment, open_folders
+from ucm.store.folders import Folder, locked, note_number
 from ucm.store.geometry import set_disk_cap
-from ucm.store.host import files as host_files
-from ucm.store.host import upgrade
+from ucm.store.host import attach_host, existing_folder, remove_if_unused
 from ucm.store.labels import Selection
-from ucm.store.namespaces import NamespaceInfo
-from ucm.store.options import StoreError, StoreOptions
-from ucm.store.tenants import TenantUsage, largest_tenants
+from ucm.store.options import StoreError, StoreOptions, os_errors_explained
+from ucm.store.usage import StoreStatus as StoreStatus
+from ucm.store.usage import TierStatus as TierStatus
+from ucm.store.usage import status as status
+from ucm.store.usage import unreached_tiers as unreached_tiers
 
 _CHECK_STEP = 16
+_ERASING_STEP_S = 0.5  # between two chances to report progress or be interrupted
+_POLL_S = 0.005
+_TURN_TIMEOUT_S = 3600.0
 
-
-@dataclass(frozen=True)
-class TierStatus:
-    """`capacity_bytes` is the cap in force, or the configured one for a tier not made yet.
-
-    `waiting_bytes` is a RAM size that was asked for, and applies once all servers have stopped.
-    """
-
-    paths: tuple[Path, ...]
-    exists: bool
-    capacity_bytes: int
-    used_bytes: int = 0
-    pages: int = 0
-    pinned_pages: int = 0
-    processes: int = 0
-    healthy: bool = True
-    waiting_bytes: int | None = None
-    dropped: dict[str, int] = field(default_factory=dict, hash=False)  # unwritten pages, by reason
-
-
-@dataclass(frozen=True)
-class StoreStatus:
-    host: TierStatus
-    disk: TierStatus
-    namespaces: list[NamespaceInfo]
-    other_formats: list[Path]  # stores of other versions, which this one leaves alone
-    tenants: list[TenantUsage] = field(default_factory=list)
+OnProgress = Callable[[int, int], None]  # takes the pages done and the total
 
 
 @dataclass(frozen=True)
@@ -84,31 +61,6 @@ class TierCheck:
     bytes: int = 0
 
 
-def status(options: StoreOptions) -> StoreStatus:
-    with _explained():
-        host_folder = _host_folder(options)
-        folders = open_folders(options.disk_paths, create=False)
-        host, host_usage = _host_status(options, host_folder)
-        disk, disk_usage = _disk_status(options, host_folder, folders)
-        everywhere = [*filter(None, [host_folder]), *folders]
-        found = namespaces.survey(everywhere, host_usage.namespaces, disk_usage.namespaces)
-        tenants = largest_tenants(host_usage, disk_usage)
-        return StoreStatus(host, disk, found, _other_formats(options, everywhere), tenants)
-
-
-def unreached_tiers(options: StoreOptions) -> list[str]:
-    """The lower tiers that servers of this RAM tier have used, and that `options` do not name."""
-    with _explained():
-        if (folder := _host_folder(options)) is None:
-            return []
-        has_ledger = any(name.startswith(LEDGER_PREFIX) for name in folder.names())
-        is_unreached = {
-            "disk": has_other_index(folder, open_folders(options.disk_paths, create=False)),
-            "remote": has_ledger and not options.remote_url,
-        }
-        return [name for name in is_unreached if is_unreached[name]]
-
-
 def clear(
     options: StoreOptions,
     tiers: Collection[str] = ("host", "disk"),
@@ -118,7 +70,7 @@ def clear(
     older_than_s: float | None = None,
     wait_s: float = 0.2,
     meanwhile: Callable[[], None] = lambda: None,
-    progress: erasing.Progress = lambda done, total: None,
+    progress: OnProgress = lambda done, total: None,
 ) -> Cleared:
     """Drops the pages that meet every condition given, and erases their bytes.
 
@@ -127,7 +79,7 @@ def clear(
     selected pages. A RAM tier that is cleared whole and unused gives its memory back.
     """
     selection = Selection(namespace, tenant, older_than_s)
-    chosen = erasing.native(selection)
+    chosen = _native(selection)
     dropped = {"host": 0, "disk": 0}
     unknown = in_use = 0
 
@@ -135,26 +87,26 @@ def clear(
         nonlocal unknown, in_use
         dropped[tier], spared = eraser.hide(chosen)
         unknown += spared
-        in_use += erasing.erase_hidden(eraser, wait_s, progress)
+        in_use += _erase_hidden(eraser, wait_s, progress)
 
-    with _explained(), contextlib.ExitStack() as stack:
+    with os_errors_explained(), contextlib.ExitStack() as stack:
         old_tier_is_gone = "host" not in tiers or _take_over_old_tier(options)
-        folder = _host_folder(options)
+        folder = existing_folder(options)
         freed = False
         if folder and "host" in tiers and selection == Selection():
-            pages = host_files.remove_if_unused(folder)
+            pages = remove_if_unused(folder)
             freed, dropped["host"] = pages is not None, pages or 0
-        if host := host_files.attach_host(folder) if folder else None:
+        if host := attach_host(folder) if folder else None:
             if "disk" not in tiers:
                 _await_write_behind(host, wait_s)
-            eraser = stack.enter_context(erasing.eraser_of(host))
+            eraser = stack.enter_context(_eraser_of(host))
             if older_than_s is None:
                 eraser.bar(chosen)
             if "host" in tiers:  # RAM goes first, or write-behind could refill the SSD from it
                 drop("host", eraser)
         if "disk" in tiers and (folders := open_folders(options.disk_paths, create=False)):
             with _attached(options, folders) as attachment:
-                with erasing.eraser_of(attachment.tier) as eraser:
+                with _eraser_of(attachment.tier) as eraser:
                     drop("disk", eraser)
                 del eraser  # it holds the index, which the last to detach removes
                 attachment.sync()
@@ -174,7 +126,7 @@ def _await_write_behind(host: _core.HostTier, wait_s: float) -> None:
     """Pages on their way to a tier that is not being cleared get a moment to arrive."""
     deadline = time.monotonic() + wait_s
     while host.table.numbers()["pinned_pages"] and time.monotonic() < deadline:
-        time.sleep(0.005)
+        time.sleep(_POLL_S)
 
 
 def resize(
@@ -182,10 +134,10 @@ def resize(
     disk_size: int,
     *,
     wait_s: float = 2.0,
-    progress: erasing.Progress = lambda done, total: None,
+    progress: OnProgress = lambda done, total: None,
 ) -> Resized:
     """Sets the SSD tier's cap for running servers, and for later ones that choose none."""
-    with _explained():
+    with os_errors_explained():
         folders = open_folders(options.disk_paths, create=False)
         if not folders:
             raise StoreError(
@@ -197,7 +149,7 @@ def resize(
 
 
 def _resize(
-    attachment: DiskAttachment, disk_size: int, wait_s: float, progress: erasing.Progress
+    attachment: DiskAttachment, disk_size: int, wait_s: float, progress: OnProgress
 ) -> Resized:
     table = attachment.tier.table
     planned, before = table.geometry, table.numbers()
@@ -207,12 +159,12 @@ def _resize(
         fillable = planned.entries * before["used_bytes"] // before["pages"]
         index_limit = fillable if fillable < 0.9 * disk_size else None
     set_disk_cap(planned, disk_size)
-    with erasing.eraser_of(attachment.tier) as eraser:
+    with _eraser_of(attachment.tier) as eraser:
         for folder in attachment.folders:
             with locked(folder):
                 folder.write_note(disk_size=disk_size, resized_to=disk_size)
         dropped = eraser.resize(planned)
-        in_use = erasing.erase_hidden(eraser, wait_s, progress)
+        in_use = _erase_hidden(eraser, wait_s, progress)
     previous = before["capacity_bytes"] or noted_bytes or 0
     return Resized(previous, disk_size, dropped, in_use, index_limit)
 
@@ -220,13 +172,13 @@ def _resize(
 def check(
     options: StoreOptions,
     repair: bool = False,
-    progress: Callable[[int, int], None] = lambda done, total: None,
+    progress: OnProgress = lambda done, total: None,
 ) -> dict[str, TierCheck]:
-    """Verifies every checksum in both tiers. `progress` gets the pages done and the total."""
+    """Verifies every checksum in both tiers."""
     results = {"host": TierCheck(), "disk": TierCheck()}
-    with _explained():
-        folder = _host_folder(options)
-        host = host_files.attach_host(folder) if folder else None
+    with os_errors_explained():
+        folder = existing_folder(options)
+        host = attach_host(folder) if folder else None
         folders = open_folders(options.disk_paths, create=False)
         fds = [each.fd for each in folders]
         survey = _core.Survey(fds)
@@ -255,77 +207,49 @@ def check(
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise StoreError(f"cannot work on the store: {error}") from error
-
-
-def _host_folder(options: StoreOptions) -> Folder | None:
-    try:
-        return Folder.current(options.host_path, create=False)
-    except FileNotFoundError:
-        return None
-
-
-@contextlib.contextmanager
 def _attached(options: StoreOptions, folders: list[Folder]) -> Iterator[DiskAttachment]:
     """Joins the servers' index, or builds one in a temporary folder when there is no host tier."""
     with contextlib.ExitStack() as stack:
-        home = _host_folder(options)
+        home = existing_folder(options)
         if home is None:
             home = Folder.current(Path(stack.enter_context(tempfile.TemporaryDirectory())))
         yield stack.enter_context(contextlib.closing(DiskAttachment(home, folders, options, ())))
 
 
-def _host_status(options: StoreOptions, folder: Folder | None) -> tuple[TierStatus, _core.Usage]:
-    paths = (private_root(options.host_path),)
-    host = host_files.attach_host(folder) if folder else None
-    if folder is None or host is None:
-        return TierStatus(paths, False, options.host_size), _core.Survey([]).full_usage()
-    numbers = host.table.numbers()
-    shown = [numbers[name] for name in ("capacity_bytes", "used_bytes", "pages", "pinned_pages")]
-    capacity, used, pages, pinned = shown
-    processes = host.table.owners
-    wanted = note_number(folder.read_note(), "waiting_size") if processes else None
-    if wanted is None and not options.host_size_is_default:
-        wanted = options.host_size
-    waiting = None if wanted == capacity else wanted
-    dropped = host.table.dropped()
-    tier = TierStatus(paths, True, capacity, used, pages, pinned, processes, True, waiting, dropped)
-    return tier, host.table.full_usage()
+@contextlib.contextmanager
+def _eraser_of(tier: _core.HostTier | _core.DiskTier) -> Iterator[_core.Eraser]:
+    """Waits for its turn behind a server's upkeep or another command."""
+    deadline = time.monotonic() + _TURN_TIMEOUT_S
+    while (eraser := tier.eraser()) is None:
+        if time.monotonic() > deadline:
+            raise StoreError("another process has been erasing for an hour; end it if it is stuck")
+        time.sleep(_POLL_S)
+    with contextlib.closing(eraser):
+        yield eraser
 
 
-def _disk_status(
-    options: StoreOptions, host_folder: Folder | None, folders: list[Folder]
-) -> tuple[TierStatus, _core.Usage]:
-    paths = tuple(map(private_root, options.disk_paths))
-    fds = [folder.fd for folder in folders]
-    usage = _core.Survey(fds).full_usage()
-    if not folders:
-        return TierStatus(paths, False, options.disk_size if paths else 0), usage
-    note = folders[0].read_note()
-    pinned, processes, healthy, dropped = 0, 0, True, {}
-    with contextlib.suppress(OSError):
-        name = str(note.get("index"))
-        if host_folder and "/" not in name and _core.Table.in_use(host_folder.fd, name):
-            table = _core.DiskTier(host_folder.fd, name, fds, False, guest=True).table
-            pinned = table.numbers()["pinned_pages"]
-            processes, healthy, dropped = table.owners, table.healthy, table.dropped()
-    capacity = note_number(note, "disk_size") or options.disk_size
-    pages, used = (sum(counts[i] for counts in usage.namespaces.values()) for i in (0, 1))
-    tier = TierStatus(paths, True, capacity, used, pages, pinned, processes, healthy, None, dropped)
-    return tier, usage
+def _native(selection: Selection) -> _core.Selection:
+    chosen = _core.Selection()
+    if selection.namespace is not None:
+        chosen.space = namespaces.tag_of(selection.namespace)
+    if selection.tenant is not None:
+        chosen.tenant = selection.tenant
+    if selection.older_than_s is not None:
+        chosen.used_before_us = max(int((time.time() - selection.older_than_s) * 1e6), 0)
+    return chosen
 
 
-def _other_formats(options: StoreOptions, ours: list[Folder]) -> list[Path]:
-    found = []
-    for base in (options.host_path, *options.disk_paths):
-        with contextlib.suppress(FileNotFoundError), Folder.root(base, create=False) as root:
-            names = (name for name in root.names() if re.fullmatch(r"v\d+(-\d+)?", name))
-            found += [root.path / name for name in names]
-    current = {folder.path for folder in ours}
-    if (old := upgrade.old_folder(options.host_path)) and not upgrade.holds_tier(old):
-        current.add(old.path)  # only notes stay behind after an upgrade
-    return sorted(set(found) - current)
+def _erase_hidden(eraser: _core.Eraser, wait_s: float, progress: OnProgress) -> int:
+    """Erases until nothing has come free for `wait_s`. Returns how many pages are still in use."""
+    total = fewest = left = eraser.erase(0.0)
+    give_up_at = time.monotonic() + wait_s
+    while left:
+        progress(max(total - left, 0), total)
+        left = eraser.erase(_ERASING_STEP_S)
+        if left < fewest:
+            fewest, give_up_at = left, time.monotonic() + wait_s
+        elif time.monotonic() >= give_up_at:
+            break
+        else:
+            time.sleep(_POLL_S)
+    return left

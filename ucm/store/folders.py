@@ -7,11 +7,16 @@ import json
 import os
 import re
 import stat
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
+from ucm.logger import init_logger
+from ucm.store import _core
 from ucm.store.options import StoreError
+
+logger = init_logger(__name__)
 
 FORMAT_VERSION = 2  # of the RAM tier's folder, which holds the indexes
 PAGE_VERSION = 1  # of keys, pages, namespace notes and the SSD tier's folders
@@ -21,6 +26,9 @@ LEDGER_PREFIX = "remote-"  # of the files in which the remote tier keeps its not
 NOTE_NAME = "folder"
 NOTE_BYTES = 4096
 _NOTE_MAGIC = "ucm-store"
+_GUARD_BYTE = 0
+_LOCK_TIMEOUT_S = 3600.0  # Reserving or resizing a RAM tier takes about a second a GiB.
+_LOCK_PATIENCE_S = 30.0
 
 NETWORK_FILE_SYSTEMS = frozenset(
     {
@@ -160,6 +168,26 @@ class Folder:
 
     def __del__(self) -> None:
         self.close()
+
+
+@contextlib.contextmanager
+def locked(folder: Folder, name: str = "guard") -> Iterator[None]:
+    """Keeps other processes out while a tier is made, resized or removed."""
+    lock = _core.LockFile(folder.fd, name, True)
+    deadline = time.monotonic() + _LOCK_TIMEOUT_S
+    try:
+        while not lock.try_lock(_GUARD_BYTE, False):
+            if time.monotonic() > deadline:
+                raise StoreError(
+                    f"another process has kept {folder.path} locked for {_LOCK_TIMEOUT_S:.0f} s; "
+                    "end it if it is stopped or stuck"
+                )
+            if time.monotonic() > deadline - _LOCK_TIMEOUT_S + _LOCK_PATIENCE_S:
+                logger.info_once("Waiting for another process to finish opening %s", folder.path)
+            time.sleep(0.005)
+        yield
+    finally:
+        lock.close()
 
 
 def _require_own(path: Path, status: os.stat_result) -> None:

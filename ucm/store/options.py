@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,6 +15,14 @@ MAX_PARTS = 64
 
 class StoreError(Exception):
     """The store cannot be opened or used as asked. The message names the cause and the way out."""
+
+
+@contextlib.contextmanager
+def os_errors_explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StoreError(f"cannot work on the store: {error}") from error
 
 
 @dataclass(frozen=True)

@@ -8,26 +8,26 @@ import errno
 import os
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Self
 
 from ucm.logger import init_logger
 from ucm.store import _core, namespaces
-from ucm.store.disk.tier import DiskTier
+from ucm.store.disk import DiskTier
+from ucm.store.fetch import Plan, Query, Reach, Staging
 from ucm.store.folders import INDEX, PAGES, Folder, file_system_type
-from ucm.store.host import files as host_files
-from ucm.store.host.prefix import Hit, Need
-from ucm.store.host.shelf import Key, Shelf
+from ucm.store.host import open_host
 from ucm.store.labels import NO_LABEL, Label
 from ucm.store.namespaces import NamespaceInfo
 from ucm.store.options import ALIGNMENT, PageFormat, StoreError, StoreOptions
-from ucm.store.remote.tier import HostMemory, RemoteTier
-from ucm.store.stats import TierStats
-from ucm.store.tiering.base import LowerTier
-from ucm.store.tiering.staging import Staging
+from ucm.store.pages import Hit, Key, Need, Shelf
+from ucm.store.remote.tier import RamTier, RemoteTier
+from ucm.store.tiers import Tier, TierStats
 from ucm.units import format_size
 
 logger = init_logger(__name__)
+
+LOWER_TIERS = (Tier.DISK, Tier.REMOTE)
 
 _WATCH_INTERVAL_S = 0.25
 _ERASING_S = 0.25  # of each round of watching
@@ -47,13 +47,12 @@ class Store:
         self.options = options
         self.remote: RemoteTier | None = None
         self._disk: DiskTier | None = None
-        self._lower: dict[str, LowerTier] = {}
         self._pid = os.getpid()
         self._stop = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="ucm-watch", daemon=True)
         try:
             self._folder = Folder.current(options.host_path)
-            self._host = host_files.open_host(self._folder, options, formats)
+            self._host = open_host(self._folder, options, formats)
         except OSError as error:
             if error.errno == errno.EUSERS:
                 raise StoreError(
@@ -75,7 +74,7 @@ class Store:
             for fmt in formats:
                 self._require_room(fmt)
             self._open_lower_tiers(formats)
-            self.local.is_only_tier = not self._lower
+            self.local.is_only_tier = not self.has_lower_tiers
         except BaseException:
             self.close()
             raise
@@ -102,12 +101,12 @@ class Store:
                     format_size(options.disk_size),
                     format_size(largest),
                 )
-            self._disk = self._lower["disk"] = DiskTier(self.local, self._folder, options, formats)
+            self._disk = DiskTier(self.local, self._folder, options, formats)
         if options.remote_url:
-            memory = HostMemory(
+            memory = RamTier(
                 self, self._folder, self._host.table, self.size, self.chunks, self.is_tmpfs
             )
-            self.remote = self._lower["remote"] = RemoteTier(memory, options)
+            self.remote = RemoteTier(memory, options)
 
     @property
     def local(self) -> _core.LocalTiers:
@@ -115,7 +114,9 @@ class Store:
             raise StoreError("the store is closed")
         return self._local
 
-    engine = local  # its name in the first release
+    @property
+    def has_lower_tiers(self) -> bool:
+        return bool(self._disk or self.remote)
 
     def shelf(self, namespace: str, fmt: PageFormat, parts: range | None = None) -> Shelf:
         """`parts` are the global numbers of the parts that the caller holds; by default all."""
@@ -125,7 +126,20 @@ class Store:
 
     def lookup(self, keys: Sequence[Key], needs: Sequence[Need]) -> Hit:
         """Pins the longest prefix of `keys` that is in RAM. Does no I/O."""
-        return Hit(self.local, _core.Keys(keys), needs)
+        return Hit(self.local, _core.Keys(keys), needs, len(keys))
+
+    def plan(self, query: Query) -> Reach:
+        """Says how far each tier reaches into the query. It pins nothing and does no I/O."""
+        has_remote = self.remote is not None and self.remote.healthy
+        return Plan(self.local, query, len(query.keys)).reach(has_remote)
+
+    def fetch(
+        self, query: Query, upto: int, timeout_s: float, tiers: Container[Tier] = LOWER_TIERS
+    ) -> Staging:
+        """Starts bringing the first `upto` pages from `tiers` into RAM, and returns at once."""
+        has_disk = self._disk is not None and Tier.DISK in tiers
+        remote = self.remote if Tier.REMOTE in tiers else None
+        return Staging(self.local, query, upto, timeout_s, has_disk, remote)
 
     def stage(
         self,
@@ -135,17 +149,13 @@ class Store:
         *,
         label: Label = NO_LABEL,
     ) -> Staging:
-        """Starts bringing the longest prefix that any tier holds into RAM, and returns at once."""
-        return Staging(self.local, self._disk, self.remote, keys, needs, timeout_s, label)
+        """`fetch` of the longest prefix that any tier holds."""
+        return self.fetch(Query(list(keys), needs, label), len(keys), timeout_s)
 
-    def stage_local(self, keys: Sequence[Key], needs: Sequence[Need], timeout_s: float) -> Staging:
-        """Like `stage`, without asking the remote tier."""
-        return Staging(self.local, self._disk, None, keys, needs, timeout_s)
-
-    def write_behind(self, shelf: Shelf, keys: Sequence[Key], label: Label = NO_LABEL) -> None:
-        """Tells the lower tiers of pages that a reservation has just committed."""
-        for tier in self._lower.values():
-            tier.write(shelf, keys, label)
+    def write_behind(self, shelf: Shelf, keys: Sequence[Key], label: Label) -> None:
+        """Tells the remote tier of new pages. The native commit has queued them for the SSD."""
+        if self.remote:
+            self.remote.write(shelf, keys, label)
 
     def note_use(self, shelf: Shelf, pins: _core.Pins, span: slice, label: Label) -> None:
         """Tells the remote tier of a hit. The local tiers learn of it through their indexes."""
@@ -181,7 +191,7 @@ class Store:
     def stats(self) -> dict[str, TierStats]:
         table = self._host.table
         host = TierStats(healthy=True, dropped=table.dropped(), **table.numbers())
-        return {"host": host} | {name: tier.stats() for name, tier in self._lower.items()}
+        return {"host": host} | {name: tier.stats() for name, tier in self._lower().items()}
 
     def check_integrity(self) -> None:
         """Raises StoreError if an index contradicts itself. It scans everything: for tests."""
@@ -203,23 +213,26 @@ class Store:
             if tier.healthy:  # a tier that is off has given its warning
                 logger.warning(
                     "Stopping with pages not yet written to %s after %g s; they stay in RAM",
-                    tier.label,
+                    tier.title,
                     self.options.drain_timeout_s,
                 )
         self._stop.set()
         self._watcher.join()
         # The remote tier goes first, because the pages that it reads are queued for the SSD.
-        for tier in reversed(self._lower.values()):
+        for tier in reversed(self._lower().values()):
             tier.close(max(deadline - time.monotonic(), _STOP_TIMEOUT_S))
-        self._lower = {}
         self._erase()
         self._local = self._disk = self.remote = None
         del self.memory, self._host, self._folder
 
-    def _unflushed(self, timeout_s: float) -> list[LowerTier]:
+    def _lower(self) -> dict[str, DiskTier | RemoteTier]:
+        tiers = {"disk": self._disk, "remote": self.remote}
+        return {name: tier for name, tier in tiers.items() if tier is not None}
+
+    def _unflushed(self, timeout_s: float) -> list[DiskTier | RemoteTier]:
         """Waits for the lower tiers' queued writes. Returns the tiers that have some left."""
         deadline = time.monotonic() + timeout_s
-        tiers = self._lower.values()
+        tiers = self._lower().values()
         return [tier for tier in tiers if not tier.flush(max(deadline - time.monotonic(), 0.0))]
 
     def _require_room(self, fmt: PageFormat) -> None:

@@ -5,6 +5,8 @@ It does not matter which process of the host writes or removes them.
 
 from __future__ import annotations
 
+import heapq
+import itertools
 import re
 import time
 from collections.abc import Iterator, Sequence
@@ -15,9 +17,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ucm.store import _core
-from ucm.store.host.shelf import Key, Shelf
-from ucm.store.stats import Tier
+from ucm.store.pages import Key, Shelf
 from ucm.store.store import Store
+from ucm.store.tiers import Tier
 
 N = TypeVar("N")
 
@@ -47,7 +49,6 @@ class _Expected(Generic[N]):
     note: N
     arrived: dict[Tier, int]  # how many pages have reached each tier that still lacks some
     since: float
-    next_look: float = 0.0
 
 
 class Watch(Generic[N]):
@@ -57,7 +58,9 @@ class Watch(Generic[N]):
         self._store = store
         tiers = [Tier.HOST, Tier.DISK] if "disk" in store.stats() else [Tier.HOST]
         self._watches = {tier: _core.Watch(tier) for tier in tiers}
-        self._expected: list[_Expected[N]] = []
+        # A heap by the time of the next look. The numbers keep the order of the calls.
+        self._expected: list[tuple[float, int, _Expected[N]]] = []
+        self._numbers = itertools.count()
 
     def __len__(self) -> int:
         """How many pages have arrived and not left, counted once for each tier."""
@@ -67,7 +70,8 @@ class Watch(Generic[N]):
         """These consecutive pages are stored, or soon will be. `names` stand for them in `Left`."""
         pages = shelf.core.pages(_core.Keys(keys), 0, len(keys), None)
         arrived = dict.fromkeys(self._watches, 0)
-        self._expected.append(_Expected(pages, names, note, arrived, time.monotonic()))
+        run = _Expected(pages, names, note, arrived, time.monotonic())
+        heapq.heappush(self._expected, (run.since, next(self._numbers), run))
 
     def changes(self) -> list[Arrived[N] | Left]:
         """What has happened since the last call. A page arrives only after those before it."""
@@ -76,12 +80,15 @@ class Watch(Generic[N]):
         for tier, watch in self._watches.items():
             watch.poll(local)
             changes += self._left(tier)
-        for run in self._expected:
+        due = []
+        while self._expected and self._expected[0][0] <= now:
+            due.append(heapq.heappop(self._expected)[1:])
+        for number, run in sorted(due):
+            changes += self._look_for(run, local)
             age_s = now - run.since
-            if age_s < EAGER_S or now >= run.next_look:
-                run.next_look = now + age_s / 4
-                changes += self._look_for(run, local)
-        self._expected = [r for r in self._expected if r.arrived and now - r.since < PATIENCE_S]
+            if run.arrived and age_s < PATIENCE_S:
+                next_look = now if age_s < EAGER_S else now + age_s / 4
+                heapq.heappush(self._expected, (next_look, number, run))
         return changes
 
     def drop_all(self) -> list[Left]:

@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping
 from ucm.identity import Namespace
 from ucm.logger import escape, init_logger
 from ucm.store import NamespaceInfo, Store
-from ucm.store.speeds import Speeds, SpeedsNote
 from ucm.telemetry.events import Events
 from ucm.telemetry.faults import contained
+from ucm.telemetry.speeds import Speeds, SpeedsNote
 
 logger = init_logger(__name__)
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from tests.support.stores import FORMAT, MIB, chain, in_ram, options, put
 from ucm.store import PageFormat, _core, geometry
-from ucm.store.host import memory
-from ucm.store.host.files import prepare_host
+from ucm.store import host as host_files
+from ucm.store.host import prepare_host
 
 GIB = 1 << 30
 
@@ -47,24 +47,24 @@ def test_a_tier_with_unaligned_chunks_keeps_its_pages(open_store, monkeypatch):
 
 
 def test_lists_of_nodes_are_read(monkeypatch, tmp_path):
-    monkeypatch.setattr(memory, "_NODES_WITH_CPUS", tmp_path / "has_cpu")
-    assert memory.nodes_with_cpus() == []
+    monkeypatch.setattr(host_files, "_NODES_WITH_CPUS", tmp_path / "has_cpu")
+    assert host_files._nodes_with_cpus() == []
     (tmp_path / "has_cpu").write_text("0-2,5\n")
-    assert memory.nodes_with_cpus() == [0, 1, 2, 5]
+    assert host_files._nodes_with_cpus() == [0, 1, 2, 5]
 
 
 @pytest.mark.skipif(not Path("/proc/self/numa_maps").exists(), reason="needs NUMA support")
 @pytest.mark.parametrize("has_cpus", [True, False])
 def test_only_nodes_with_cpus_are_interleaved(open_store, monkeypatch, has_cpus):
-    real = memory.nodes_with_cpus() if has_cpus else []
-    monkeypatch.setattr(memory, "nodes_with_cpus", lambda: [*real, 1000])
+    real = host_files._nodes_with_cpus() if has_cpus else []
+    monkeypatch.setattr(host_files, "_nodes_with_cpus", lambda: [*real, 1000])
     address = f"{open_store(disks=()).address:x} "
     (line,) = (x for x in Path("/proc/self/numa_maps").read_text().splitlines() if address in x)
     assert ("interleave" in line) == has_cpus
 
 
 def test_a_slow_creation_reports_its_progress(open_store, monkeypatch, capsys):
-    monkeypatch.setattr(memory, "_STEP_BYTES", 3 * MIB)
+    monkeypatch.setattr(host_files, "_STEP_BYTES", 3 * MIB)
     monkeypatch.setattr("ucm.logger.progress.INTERVAL_S", 0)
     store = open_store(disks=())
     assert capsys.readouterr().out.count("Creating the RAM tier") == -(-store.size // (3 * MIB))

@@ -195,15 +195,6 @@ def test_verified_commits_refuse_bytes_of_another_key(open_store):
         assert restore(shelf, [key, other])[0] == (0, 0, 1)
 
 
-def test_a_commit_accepts_the_callers_hashes_and_computes_its_own(open_store):
-    shelf, keys = open_store(disks=()).shelf("model", FORMAT, range(1, 2)), chain("a", 3)
-    with shelf.reserve(keys) as reservation:
-        fill(shelf, keys, reservation.offsets)
-        reservation.commit(np.zeros((3, 1), np.uint64))
-    assert admin.check(shelf.store.options, repair=True)["host"].bad_pages == 0
-    assert in_ram(shelf, keys) == 3
-
-
 def test_the_audit_notices_one_flipped_bit(open_store):
     shelf, keys = open_store().shelf("model", FORMAT), chain("a", 1)
     put(shelf, keys)

@@ -12,6 +12,7 @@ from tests.support.remotes.hosts import (
     KEYS,
     before_first,
     is_healthy,
+    object_names,
     publish,
     with_fault_in_agent,
 )
@@ -21,14 +22,14 @@ from ucm.store import Need, PageFormat, TierCounts
 
 @pytest.mark.parametrize("source", [5, 6], ids=["another part", "another page"])
 def test_a_valid_object_under_another_name_is_spoiled(folder, new_host, source):
-    names, files = publish(new_host(folder)).object_names(KEYS), folder.files()
+    names, files = object_names(publish(new_host(folder)), KEYS), folder.files()
     shutil.copyfile(files[names[source]], files[names[4]])
     tiers, staging = restore(new_host(folder).shelf("ns", FORMAT), KEYS)
     assert (tiers.remote, staging.reason) == (2, "corrupt")
 
 
 def test_an_object_evicted_after_the_question_shortens_the_hit(folder, new_host):
-    names = publish(new_host(folder)).object_names(KEYS)
+    names = object_names(publish(new_host(folder)), KEYS)
     store = new_host(folder)
     before_first("read", store, folder.files()[names[70]].unlink)
     tiers, staging = restore(store.shelf("ns", FORMAT), KEYS)
@@ -41,7 +42,7 @@ def test_a_wiped_folder_is_set_up_again(folder, new_host):
     folder.stop()
     folder.start()
     shelf = publish(store, chain("b", 5))
-    assert folder.names() == set(shelf.object_names(chain("b", 5)))
+    assert folder.names() == set(object_names(shelf, chain("b", 5)))
 
 
 FAILING_RENAME = """

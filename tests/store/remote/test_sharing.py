@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.remotes.hosts import publish, record_calls, stage_all
+from tests.support.remotes.hosts import object_names, publish, record_calls, stage_all
 from tests.support.stores import FORMAT, MIB, chain, eventually, put, restore
 from ucm.store import Need, PageFormat, StoreError, TierCounts
 from ucm.store.remote import uploader
@@ -95,7 +95,9 @@ def test_a_spoiled_page_falls_back_to_an_earlier_window(folder, new_host, spoile
     keys = chain("a", 20)
     writer, store = (new_host(folder, [FORMAT, STATE]) for _ in range(2))
     kv, state = publish(writer, keys), publish(writer, [keys[7], keys[19]], STATE)
-    folder.spoil(kv.object_names([keys[12]]) if spoiled == "kv" else state.object_names([keys[19]]))
+    folder.spoil(
+        object_names(kv, [keys[12]]) if spoiled == "kv" else object_names(state, [keys[19]])
+    )
     needs = [Need(store.shelf("ns", FORMAT)), Need(store.shelf("ns", STATE), 1)]
     assert stage_all(store, keys, needs) == (20, 8, "corrupt")
 
@@ -111,7 +113,7 @@ def test_the_upload_queue_is_bounded_and_holds_no_pins(folder, new_host, monkeyp
     assert (store.stats()["remote"].dropped_writes, store.stats()["host"].pinned_pages) == (30, 0)
     folder.start()
     eventually(lambda: store.flush(1))
-    assert folder.names() == set(shelf.object_names(chain("d", 10) + chain("e", 10)))
+    assert folder.names() == set(object_names(shelf, chain("d", 10) + chain("e", 10)))
 
 
 def test_a_bad_url_stops_the_start(new_host):

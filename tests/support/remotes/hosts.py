@@ -52,6 +52,11 @@ def stall(remote, store):
     return psutil.Process(pid)
 
 
+def object_names(shelf, keys):
+    """The remote's name for each part of each page that is stored without a tenant."""
+    return [f"{page}-{part}" for page in shelf.ids(keys) for part in shelf.parts]
+
+
 def is_healthy(store):
     return store.stats()["remote"].healthy
 

@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from ucm.store.remote.backends.base import Backend, BackendOptions, RemoteError, RemoteUrl
-from ucm.store.tiering.errors import with_retries
+from ucm.store.tiers import with_retries
 
 _PR_SET_PDEATHSIG = 1
 _MADV_POPULATE_READ = 22

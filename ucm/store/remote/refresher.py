@@ -15,16 +15,16 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from ucm.store import _core
-from ucm.store.host.shelf import Key, Shelf
 from ucm.store.labels import Label
 from ucm.store.options import StoreOptions
+from ucm.store.pages import Key, Shelf
 from ucm.store.remote.backends.base import RemoteError
 from ucm.store.remote.ledger import Mark
 from ucm.store.remote.names import Owner
 from ucm.store.remote.supervisor import LONG_CALL_S
 from ucm.store.remote.traffic import Traffic, owner_of
 from ucm.store.remote.uploader import Upload, Uploader
-from ucm.store.stats import Tier
+from ucm.store.tiers import Tier
 from ucm.workers import Workers
 
 # Pages arrive just as their request's first token is sent, which should have the CPU first.

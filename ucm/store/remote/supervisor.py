@@ -11,7 +11,7 @@ from typing import Any
 from ucm.store.remote.agent import START_TIMEOUT_S, Agent
 from ucm.store.remote.agent_main import AgentSpec
 from ucm.store.remote.backends.base import RemoteError, Usage
-from ucm.store.tiering.health import Health
+from ucm.store.tiers import Health
 
 # For calls whose work grows with the size of a tier. The periodic ping still catches a stall.
 LONG_CALL_S = 600.0

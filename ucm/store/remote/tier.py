@@ -10,10 +10,11 @@ from functools import partial
 from typing import NamedTuple
 
 from ucm.store import _core
+from ucm.store.fetch import Query
 from ucm.store.folders import PAGES, Folder
-from ucm.store.host.shelf import Key, Shelf, ShelfOwner
-from ucm.store.labels import NO_LABEL, Label
+from ucm.store.labels import Label
 from ucm.store.options import StoreOptions
+from ucm.store.pages import Key, Shelf, ShelfOwner
 from ucm.store.remote.agent_main import AgentSpec
 from ucm.store.remote.backends.base import BackendOptions
 from ucm.store.remote.ledger import Ledger
@@ -24,8 +25,7 @@ from ucm.store.remote.transfer import RemoteTransfer
 from ucm.store.remote.upkeep import Upkeep
 from ucm.store.remote.uploader import Uploader
 from ucm.store.remote.url import parse_url
-from ucm.store.stats import TierStats
-from ucm.store.tiering.base import Demand
+from ucm.store.tiers import TierStats
 from ucm.workers import Workers
 
 _MAX_WAITING_QUESTIONS = 4096
@@ -33,7 +33,7 @@ _STOP_TIMEOUT_S = 2.0
 _HOST_BYTES_A_MARK = 1 << 20
 
 
-class HostMemory(NamedTuple):
+class RamTier(NamedTuple):
     """The RAM tier, whose pages the agent process maps."""
 
     store: ShelfOwner
@@ -50,12 +50,13 @@ class RemoteTier:
     Raises StoreError for a bad URL or a missing client package.
     """
 
-    def __init__(self, memory: HostMemory, options: StoreOptions) -> None:
+    def __init__(self, memory: RamTier, options: StoreOptions) -> None:
         self.url = url = parse_url(options.remote_url or "")
         url.require_client()
         if options.ttl_s:
             url.require_ages()
-        self.label = str(url)
+        self.title = str(url)
+        self._store = memory.store
         # Kept open for later agents: by then the path may name another file, or none.
         self._memory_fd = memory.folder.open(PAGES, os.O_RDWR)
         ttl_s, stall_s = options.ttl_s or math.inf, options.stall_timeout_s
@@ -66,7 +67,7 @@ class RemoteTier:
             spec, memory.chunks, callers, options.probe_interval_s, memory.table.share_ownership
         )
         marks = max(memory.size // _HOST_BYTES_A_MARK, 4096)
-        self._ledger = Ledger(memory.folder, self.label, marks)
+        self._ledger = Ledger(memory.folder, self.title, marks)
         self._traffic = traffic = Traffic(self.supervisor, self._ledger, url, memory.size)
         # Questions have threads of their own, so that a miss never queues behind data.
         self._askers = Workers("ucm-remote-ask", url.readers + 2)
@@ -83,14 +84,14 @@ class RemoteTier:
         """Also True until the first attempt to connect has ended."""
         return self.supervisor.health.is_on
 
-    def read(self, demand: Demand, limit: int, pages_in_ram: int) -> RemoteTransfer | None:
+    def read(self, query: Query, upto: int, deadline: float) -> RemoteTransfer | None:
         if not self.healthy or self._askers.backlog >= _MAX_WAITING_QUESTIONS:
             return None
-        transfer = RemoteTransfer(self._traffic, self._readers, demand)
-        self._askers.run(partial(transfer.plan, limit))
+        transfer = RemoteTransfer(self._traffic, self._readers, query, deadline)
+        self._askers.run(partial(transfer.plan, self._store.local, upto))
         return transfer
 
-    def write(self, shelf: Shelf, keys: Sequence[Key], label: Label = NO_LABEL) -> None:
+    def write(self, shelf: Shelf, keys: Sequence[Key], label: Label) -> None:
         """Of these pages, only the parts that the remote lacks are sent, if still in RAM."""
         self._refresher.stored(shelf, keys, label)
 

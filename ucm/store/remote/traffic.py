@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ucm.store.host.shelf import Shelf
 from ucm.store.labels import Label
 from ucm.store.namespaces import tag_of
+from ucm.store.pages import Shelf
 from ucm.store.remote.backends.base import RemoteUrl
 from ucm.store.remote.ledger import Ledger
 from ucm.store.remote.names import Owner

@@ -12,15 +12,15 @@ from typing import NamedTuple
 import numpy as np
 
 from ucm.logger import init_logger
-from ucm.store.host.prefix import Need
-from ucm.store.host.shelf import Key, Reservation, Shelf
+from ucm.store import _core
+from ucm.store.fetch import Query
+from ucm.store.pages import Key, Need, Reservation, Shelf
 from ucm.store.remote.backends.base import Read, RemoteError
 from ucm.store.remote.ledger import Mark
+from ucm.store.remote.plan import RemotePlan
 from ucm.store.remote.supervisor import LONG_CALL_S
 from ucm.store.remote.traffic import Traffic, batch_pages, owner_of
-from ucm.store.stats import Tier
-from ucm.store.tiering.base import Demand
-from ucm.store.tiering.plan import Plan
+from ucm.store.tiers import Outcome, Tier
 from ucm.workers import Workers
 
 logger = init_logger(__name__)
@@ -47,22 +47,24 @@ class RemoteTransfer:
     thread is back from the agent, and what it brought then stays in RAM for the next request.
     """
 
-    def __init__(self, traffic: Traffic, readers: Workers, demand: Demand) -> None:
+    tier = Tier.REMOTE
+
+    def __init__(self, traffic: Traffic, readers: Workers, query: Query, deadline: float) -> None:
         self.wanted_pages = 0
         self.answered_at = self.ended_at = 0.0
         self._traffic = traffic
         self._supervisor = traffic.supervisor
         self._readers = readers
         if traffic.url.is_metered:
-            needs = [need._replace(shelf=need.shelf.whole) for need in demand.needs]
-            demand = demand._replace(needs=needs)
-        self._demand = demand
+            query = query.with_needs([n._replace(shelf=n.shelf.whole) for n in query.needs])
+        self._query = query
+        self._deadline = deadline
         self._began_at = time.time()
-        self._is_guessing = traffic.url.is_metered and all(n.window is None for n in demand.needs)
+        self._is_guessing = traffic.url.is_metered and all(n.window is None for n in query.needs)
         self._end = 0  # no page from here on is wanted
-        self._keys = demand.keys
+        self._keys = query.keys
         self._finished = threading.Event()
-        self._failure = ""
+        self._failure: Outcome | None = None
         self._batches: deque[_Batch] = deque()
         self._shared: deque[_Batch] = deque()  # waiting for parts that someone else is filling
         self._active_readers = 0
@@ -72,8 +74,8 @@ class RemoteTransfer:
         self._lock = threading.Lock()  # never held across a wait, since the caller takes it too
 
     @property
-    def reason(self) -> str:
-        return self._failure or ("timeout" if self._abandoned else "")
+    def outcome(self) -> Outcome:
+        return self._failure or (Outcome.TIMEOUT if self._abandoned else Outcome.WHOLE)
 
     def done(self) -> bool:
         return self._finished.is_set()
@@ -92,13 +94,13 @@ class RemoteTransfer:
 
     @property
     def _abandoned(self) -> bool:
-        return self._stopped or time.monotonic() >= self._demand.deadline
+        return self._stopped or time.monotonic() >= self._deadline
 
-    def plan(self, limit: int) -> None:
-        left_s = min(self._demand.deadline - time.monotonic(), LONG_CALL_S)
+    def plan(self, local: _core.LocalTiers, limit: int) -> None:
+        left_s = min(self._deadline - time.monotonic(), LONG_CALL_S)
         try:
             if not self._abandoned and self._supervisor.wait_connected(left_s):
-                self._plan(limit)
+                self._plan(RemotePlan(local, self._query, limit))
         except RemoteError:
             pass
         finally:
@@ -110,8 +112,8 @@ class RemoteTransfer:
         for _ in range(readers):
             self._readers.run(self._read_next)
 
-    def _plan(self, limit: int) -> None:
-        plan, url = Plan(self._demand, limit), self._traffic.url
+    def _plan(self, plan: RemotePlan) -> None:
+        url = self._traffic.url
         self.wanted_pages = plan.pages
         if self._is_guessing:
             plan.assume_remote()
@@ -135,7 +137,7 @@ class RemoteTransfer:
             self._batches.append(_Batch(need, first, first + 1))
             while self._read_one():
                 pass
-            if self._failure == "corrupt":
+            if self._failure is Outcome.CORRUPT:
                 self._suspect(batches)
             if self._failure or self._abandoned or self._end == first:
                 self.wanted_pages = max(self.wanted_pages, first + bool(self._failure))
@@ -145,7 +147,7 @@ class RemoteTransfer:
     def _ask(self, questions: Sequence[tuple[Shelf, Sequence[Key]]]) -> list[bool]:
         groups = []
         for shelf, keys in questions:
-            owner = owner_of(shelf, self._demand.label)
+            owner = owner_of(shelf, self._query.label)
             groups += [owner.names([page], shelf.parts) for page in shelf.ids(keys)]
         return [False] * len(groups) if self._abandoned else self._traffic.call("has", groups)
 
@@ -178,12 +180,12 @@ class RemoteTransfer:
             if batch.start >= batch.end:
                 return True
             parent = self._keys[batch.start - 1] if batch.start else None
-            keys, label = self._keys[batch.start : batch.end], self._demand.label
+            keys, label = self._keys[batch.start : batch.end], self._query.label
             reservation = batch.need.shelf.reserve(keys, parent, origin=Tier.REMOTE, label=label)
         try:
             self._read(batch, reservation, is_fresh)
         except RemoteError:
-            self._fail("io_error")
+            self._fail(Outcome.IO_ERROR)
             return False
         return bool(self._batches or self._shared)
 
@@ -204,7 +206,7 @@ class RemoteTransfer:
             reservation.abort()
             raise
         if reason or not reservation.complete:
-            self._fail(reason or "no_room")
+            self._fail(reason or Outcome.NO_ROOM)
         elif self._lacking(batch, reservation):
             # Another rank or request is filling the rest. We read the next batch meanwhile, so
             # that ranks share the work, and come back in case the other one gives up.
@@ -238,12 +240,12 @@ class RemoteTransfer:
         if lacking:
             self._shared.append(batch)
 
-    def _fill(self, batch: _Batch, reservation: Reservation) -> str:
+    def _fill(self, batch: _Batch, reservation: Reservation) -> Outcome | None:
         """Reads and verifies the parts that are ours to fill. Returns why some are missing."""
         offsets = reservation.offsets.reshape(-1)
         ours = np.flatnonzero(offsets >= 0)
         if not len(ours):
-            return ""
+            return None
         fmt, traffic = batch.need.shelf.format, self._traffic
         all_names = self._names(batch)
         names = [all_names[i] for i in ours.tolist()]
@@ -264,13 +266,13 @@ class RemoteTransfer:
             logger.warning_limit("Deleting %d spoiled objects from the remote tier", len(spoiled))
             traffic.call("delete", spoiled)
             with self._turn:
-                self._fail("corrupt")
+                self._fail(Outcome.CORRUPT)
                 self._suspect(self._batches)
-            return "corrupt"
+            return Outcome.CORRUPT
         if Read.FAILED in lacking.values():
             logger.warning_limit("This host could not read some objects from the remote tier")
-            return "io_error"
-        return "evicted" if lacking and not self._is_guessing else ""
+            return Outcome.IO_ERROR
+        return Outcome.EVICTED if lacking and not self._is_guessing else None
 
     def _suspect(self, unread: Sequence[_Batch]) -> None:
         self._traffic.suspect(name for batch in unread for name in self._names(batch))
@@ -280,9 +282,9 @@ class RemoteTransfer:
 
     def _names(self, batch: _Batch) -> list[str]:
         shelf = batch.need.shelf
-        return owner_of(shelf, self._demand.label).names(self._ids(batch), shelf.parts)
+        return owner_of(shelf, self._query.label).names(self._ids(batch), shelf.parts)
 
-    def _fail(self, reason: str) -> None:
+    def _fail(self, reason: Outcome) -> None:
         with self._lock:
             self._failure = self._failure or reason
 

@@ -18,8 +18,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ucm.logger import init_logger
-from ucm.store.host.shelf import Shelf, ShelfOwner
 from ucm.store.options import PageFormat
+from ucm.store.pages import Shelf, ShelfOwner
 from ucm.store.remote.backends.base import RemoteError, Written
 from ucm.store.remote.clearings import Clearings
 from ucm.store.remote.ledger import Mark

@@ -13,7 +13,14 @@ import pytest
 
 from tests.support.remotes import Mooncake, open_remote
 from tests.support.remotes.base import free_port, wait_for_port
-from tests.support.remotes.hosts import KEYS, is_healthy, publish, record_calls, stage_all
+from tests.support.remotes.hosts import (
+    KEYS,
+    is_healthy,
+    object_names,
+    publish,
+    record_calls,
+    stage_all,
+)
 from tests.support.stores import FORMAT, MIB, chain, eventually, put, restore
 from ucm.store import Label, Need, PageFormat, StoreError, TierCounts
 from ucm.store.labels import Selection
@@ -69,7 +76,7 @@ def test_thousands_of_pages_are_dated_at_once(mooncake, new_host):
     fmt, keys = PageFormat("kv", 100), chain("a", 4000)
     store = new_host(mooncake, [fmt], host_size=64 * MIB)
     shelf = publish(store, keys, fmt)
-    assert all(store.remote.supervisor.call("touch", shelf.object_names(keys), fmt.stored_bytes))
+    assert all(store.remote.supervisor.call("touch", object_names(shelf, keys), fmt.stored_bytes))
     assert admin.clear(store.options, Selection(older_than_s=3600)).objects == 0
 
 
@@ -115,7 +122,7 @@ def test_a_key_that_a_killed_writer_began_is_sent_again_later(new_host):
     with open_remote("mooncake", flags=["--put_start_discard_timeout_sec=2"]) as cluster:
         store = new_host(cluster)
         assert store.remote.supervisor.wait_connected(60)
-        key = "ucm-v1/" + store.shelf("ns", FORMAT).object_names(KEYS)[10]
+        key = "ucm-v1/" + object_names(store.shelf("ns", FORMAT), KEYS)[10]
         arguments = [cluster.address, key, str(FORMAT.stored_bytes)]
         subprocess.run([sys.executable, "-c", HALF_WRITER, *arguments], check=True)
         publish(store)

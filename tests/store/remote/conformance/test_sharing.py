@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from tests.support.remotes import with_remotes
-from tests.support.remotes.hosts import publish, record_calls, stage_all
+from tests.support.remotes.hosts import object_names, publish, record_calls, stage_all
 from tests.support.stores import FORMAT, MIB, chain, put, restore
 from ucm.store import Need, PageFormat, TierCounts
 
@@ -47,7 +47,7 @@ def test_a_miss_is_one_question_and_a_local_hit_none(remote, new_host):
     assert calls == []
     assert stage_all(store, chain("a", 2000), [Need(shelf)]) == (10, 10, "")
     [(_, (asked, *_), thread)] = calls
-    assert shelf.object_names(chain("a", 11)[10:]) in (asked, asked[0])
+    assert object_names(shelf, chain("a", 11)[10:]) in (asked, asked[0])
     assert len(asked) <= 8
     assert thread is not threading.current_thread()
 

@@ -19,7 +19,7 @@ from urllib.parse import SplitResult, parse_qsl
 
 from ucm.store.options import StoreError
 from ucm.store.remote.names import UNKNOWN_OWNER, Owner
-from ucm.store.tiering.errors import TierError
+from ucm.store.tiers import TierError
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")

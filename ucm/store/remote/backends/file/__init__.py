@@ -30,7 +30,7 @@ from ucm.store.remote.backends.base import (
 from ucm.store.remote.backends.file.share import BUCKETS, Share
 from ucm.store.remote.backends.file.sweeper import SWEEPS_PER_FILL, Sweeper, remove
 from ucm.store.remote.names import with_released
-from ucm.store.tiering.errors import is_retryable
+from ucm.store.tiers import is_retryable
 
 _T = TypeVar("_T")
 _FULL = (errno.ENOSPC, errno.EDQUOT)

@@ -9,8 +9,16 @@ from __future__ import annotations
 from pathlib import Path
 
 from ucm.store import _core, namespaces
-from ucm.store.folder_lock import locked
-from ucm.store.folders import INDEX, NEW_INDEX, NEW_PAGES, PAGE_VERSION, PAGES, Folder, note_number
+from ucm.store.folders import (
+    INDEX,
+    NEW_INDEX,
+    NEW_PAGES,
+    PAGE_VERSION,
+    PAGES,
+    Folder,
+    locked,
+    note_number,
+)
 
 _OLD_OWNER_BYTES = range(1, 65)
 

@@ -1,5 +1,6 @@
 """The SSD tier of one store: it attaches to the folders, and keeps watch over their health.
 
+Pages do not pass through here: native threads write them after a commit, and `fetch` reads them.
 Upkeep that touches the disk runs on the tier's own thread, which may hang along with the disk.
 `watch` does no I/O, so another thread can call it to notice that.
 """
@@ -9,24 +10,17 @@ from __future__ import annotations
 import errno
 import os
 import threading
+import time
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
 
 from ucm.logger import init_logger
 from ucm.store import _core, namespaces
-from ucm.store.disk.drops import DropWarnings
-from ucm.store.disk.files import DiskAttachment, folder_limits, open_folders
-from ucm.store.disk.transfer import DiskTransfer
+from ucm.store.attachment import DiskAttachment, folder_limits, open_folders
 from ucm.store.folders import Folder
-from ucm.store.host.shelf import Key, Shelf
-from ucm.store.labels import Label
 from ucm.store.options import PageFormat, StoreError, StoreOptions
-from ucm.store.stats import TierStats
-from ucm.store.tiering.base import Demand
-from ucm.store.tiering.errors import is_retryable
-from ucm.store.tiering.health import Health
-from ucm.store.tiering.plan import Plan
+from ucm.store.tiers import Health, TierStats, is_retryable
 from ucm.units import format_size
 
 logger = init_logger(__name__)
@@ -41,10 +35,18 @@ _COUNTERS = (
     "ignored_keeps",
 )
 _ERASING_S = 0.5  # of each round of upkeep
+_DROP_WARNING_INTERVAL_S = 60.0
+# The other reasons need no warning: the user asked for them, or the tier has said that it is off.
+_DROP_CAUSES = {
+    "too_slow": "new pages arrive faster than the SSD takes them",
+    "no_room": "every page that they could replace is in use or kept",
+    "budget": "UCM_DISK_WRITE_BUDGET is spent",
+    "killed": "the process that had queued them was killed",
+}
 
 
 class DiskTier:
-    label = "SSD"
+    title = "SSD"
 
     def __init__(
         self,
@@ -64,7 +66,7 @@ class DiskTier:
         self._notes_changed = self._is_short_of_space = False
         self._corrupt_reads = 0
         self._seemed_stalled = False
-        self._drops = DropWarnings()
+        self._next_drop_warning_at = 0.0
         self._earlier: Counter[str] = Counter()
         self._stop = threading.Event()
         started: Future[None] = Future()
@@ -81,13 +83,6 @@ class DiskTier:
     def healthy(self) -> bool:
         return self._health.is_on
 
-    def read(self, demand: Demand, limit: int, pages_in_ram: int) -> DiskTransfer | None:
-        plan = Plan(demand, limit)
-        return DiskTransfer(demand, plan) if plan.pages > pages_in_ram else None
-
-    def write(self, shelf: Shelf, keys: Sequence[Key], label: Label) -> None:
-        """The native commit has queued the pages already, in csrc/store/write_behind.cpp."""
-
     def flush(self, timeout_s: float) -> bool:
         return self._local.flush(timeout_s)
 
@@ -101,7 +96,8 @@ class DiskTier:
         if seems_stalled and self._seemed_stalled:
             tier.switch_off(errno.ETIMEDOUT)
         self._seemed_stalled = seems_stalled
-        self._drops.warn_if_due(tier.table)
+        if time.monotonic() >= self._next_drop_warning_at:
+            self._warn_of_drops(tier.table)
         if not tier.writes_on:
             self._local.drop_queued_writes()
             self._report_error(tier)
@@ -188,7 +184,7 @@ class DiskTier:
         while not self._local.flush(1.0):
             pass  # keep the folders while a write is stalled; `close` does not wait for that
         self._local.set_disk(None)
-        self._drops.warn(attachment.tier.table)
+        self._warn_of_drops(attachment.tier.table)
         numbers = attachment.tier.table.numbers()
         self.core = None
         self._earlier.update({name: numbers[name] for name in _COUNTERS})
@@ -247,6 +243,16 @@ class DiskTier:
             in_use = set(self._attachment.tier.table.usage())
             for folder in folders:
                 namespaces.prune(folder, in_use)
+
+    def _warn_of_drops(self, table: _core.Table) -> None:
+        """Reports the pages that did not reach the SSD, unless another process has."""
+        for reason, pages in table.take_unreported().items():
+            if reason in _DROP_CAUSES:
+                self._next_drop_warning_at = time.monotonic() + _DROP_WARNING_INTERVAL_S
+                logger.warning(
+                    "%d pages were not written to the SSD tier, because %s (reason=%s)",
+                    *(pages, _DROP_CAUSES[reason], reason),
+                )
 
     def _report_error(self, tier: _core.DiskTier) -> None:
         if not self.healthy:

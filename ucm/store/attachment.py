@@ -16,7 +16,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ucm.store import _core
-from ucm.store.folder_lock import locked
 from ucm.store.folders import (
     INDEX,
     NETWORK_FILE_SYSTEMS,
@@ -24,11 +23,12 @@ from ucm.store.folders import (
     PAGE_VERSION,
     Folder,
     file_system_type,
+    locked,
     note_number,
 )
 from ucm.store.geometry import plan_disk, plan_disk_upkeep
 from ucm.store.options import ALIGNMENT, PageFormat, StoreError, StoreOptions
-from ucm.store.tiering.errors import TierError
+from ucm.store.tiers import TierError
 
 _ATTACHED_BYTE = 1
 _SLAB_FILES = (".slab", ".records", ".labels")

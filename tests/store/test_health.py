@@ -4,14 +4,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from ucm.store.tiering import health as health_module
-from ucm.store.tiering.health import Health
+from ucm.store import tiers
+from ucm.store.tiers import Health
 
 
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(health_module, "time", clock)
+    monkeypatch.setattr(tiers, "time", clock)
     return clock
 
 

@@ -1,10 +1,14 @@
-"""One pool's pages in one namespace, as one rank writes and reads them."""
+"""Writing and reading pages in RAM.
+
+A `Shelf` stands for one pool's pages in one namespace. A `Reservation` is room for new pages, and a
+`Hit` pins the pages of a prefix. Both hand out offsets into the RAM tier, and copy no bytes.
+"""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
-from typing import Protocol, Self
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +18,7 @@ from ucm.store.folders import PAGE_VERSION
 from ucm.store.labels import NO_LABEL, Label
 from ucm.store.namespaces import tag_of
 from ucm.store.options import PageFormat
-from ucm.store.stats import Tier
+from ucm.store.tiers import Tier, TierCounts
 
 Key = str | bytes
 
@@ -96,10 +100,6 @@ class Shelf:
         """Pins whichever of the pages are in RAM."""
         return Pins(self.store.local.lookup(self._pages(keys), False), len(keys))
 
-    def object_names(self, keys: Sequence[Key]) -> list[str]:
-        """The remote tier's name for each part of each page that is stored without a tenant."""
-        return [f"{page}-{part}" for page in self.ids(keys) for part in self.parts]
-
     def ids(self, keys: Sequence[Key]) -> list[str]:
         """What the index calls each page. It is the same on every host."""
         return self._pages(keys).ids()
@@ -160,7 +160,7 @@ class Reservation:
     """
 
     def __init__(
-        self, shelf: Shelf, keys: Sequence[Key], core: _core.Reservation, label: Label = NO_LABEL
+        self, shelf: Shelf, keys: Sequence[Key], core: _core.Reservation, label: Label
     ) -> None:
         self._label = label
         self._shelf = shelf
@@ -171,11 +171,8 @@ class Reservation:
         self.is_barred = core.is_barred
         self.is_declined = core.is_declined
 
-    def commit(self, hashes: object = None) -> None:
-        """Checksums the parts, makes them visible, and queues them for the lower tiers.
-
-        `hashes` is ignored. It is accepted for programs written against 0.1.0.
-        """
+    def commit(self) -> None:
+        """Checksums the parts, makes them visible, and queues them for the lower tiers."""
         store = self._shelf.store
         store.local.commit(self._open(), False)
         if not self.is_barred:
@@ -209,3 +206,93 @@ class Reservation:
 
     def __exit__(self, *_: object) -> None:
         self.abort()
+
+
+class Need(NamedTuple):
+    """A pool of which a prefix needs every page, or only the last `window` before its end."""
+
+    shelf: Shelf
+    window: int | None = None
+
+    def start(self, boundary: int) -> int:
+        """The first page needed for a prefix of `boundary` pages."""
+        return 0 if self.window is None else max(boundary - self.window, 0)
+
+
+def boundaries(pages: int, present: Iterable[tuple[Need, NDArray[np.bool_]]]) -> NDArray[np.int64]:
+    """The prefix lengths, up to `pages`, for which every need is met by the pages present."""
+    ends = np.arange(1, pages + 1)
+    met = np.ones(pages, np.bool_)
+    for need, here in present:
+        missing_before = np.concatenate(([0], np.cumsum(~here[:pages])))
+        starts = 0 if need.window is None else np.maximum(ends - need.window, 0)
+        met &= missing_before[1:] == missing_before[starts]
+    return ends[met]
+
+
+class Hit:
+    """The pages of the longest prefix that is whole in RAM, pinned until `release`."""
+
+    def __init__(
+        self, local: _core.LocalTiers, keys: _core.Keys, needs: Sequence[Need], upto: int
+    ) -> None:
+        self._local: _core.LocalTiers | None = local
+        self._pins: dict[Shelf, tuple[Need, _core.Pins]] = {}
+        pages = upto if needs else 0
+        trailing = []
+        for need in needs:
+            whole = need.window is None
+            pins = local.lookup(need.shelf.core.pages(keys, 0, pages, None), whole)
+            self._pins[need.shelf] = need, pins
+            if whole:
+                pages = pins.leading
+            else:
+                trailing.append((need, np.frombuffer(pins.origins(), np.uint8) != Tier.ABSENT))
+        # Without windows every length up to `pages` can be restored; with them, only some.
+        self._sparse: list[int] | None = None
+        self.unbroken_pages = pages
+        if trailing:
+            self._sparse = boundaries(pages, trailing).tolist()
+            pages = self._sparse[-1] if self._sparse else 0
+        self.pages = pages
+        if len(needs) > 1 or trailing:
+            for need, pins in self._pins.values():
+                pins.keep(need.start(pages), pages)
+
+    @property
+    def boundaries(self) -> list[int]:
+        """Every restorable length in pages, ascending. Windows are pinned for the last only."""
+        return list(range(1, self.pages + 1)) if self._sparse is None else self._sparse
+
+    def offsets(self, shelf: Shelf) -> NDArray[np.int64]:
+        """Where the shelf's pages, or those of its window, lie in the host tier."""
+        if self._local is None:
+            raise ValueError("the hit has been released")
+        need, pins = self._pins[shelf]
+        return pins.offsets(self.pages)[need.start(self.pages) :]
+
+    def tiers(self, pages: int | None = None) -> TierCounts:
+        """Counts the first `pages` of the first need's pool by the tier they were found in."""
+        pages = self.pages if pages is None else min(pages, self.pages)
+        origins = next((pins.origins()[:pages] for _, pins in self._pins.values()), b"")
+        disk, remote = origins.count(Tier.DISK), origins.count(Tier.REMOTE)
+        return TierCounts(pages - disk - remote, disk, remote)
+
+    def mark_used(self, label: Label = NO_LABEL) -> None:
+        """Tells eviction and expiry that a request used the pages. Only one rank should call it."""
+        if self._local is not None:
+            for shelf, (need, pins) in self._pins.items():
+                shelf.store.note_use(shelf, pins, slice(need.start(self.pages), self.pages), label)
+                pins.pages.set_label(*label.native())
+                self._local.mark_used(pins)
+
+    def release(self) -> None:
+        self._local = None
+        for _, pins in self._pins.values():
+            pins.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()

@@ -1,20 +1,22 @@
-"""Making, joining, resizing and removing the host tier's two files.
+"""Making, joining, resizing and removing the RAM tier, which all processes on a host share.
 
-The index is renamed into place last and removed first, so a tier with an index is whole. Nothing
-here changes a file while another process is attached to it.
+It is two files: the index and the pages. The index is renamed into place last and removed first, so
+a tier with an index is whole. Nothing here changes a file while another process is attached to it.
 """
 
 from __future__ import annotations
 
 import contextlib
 import errno
+import mmap
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from ucm.logger import init_logger
+from ucm.logger.progress import Progress
 from ucm.store import _core
-from ucm.store.folder_lock import locked
-from ucm.store.folders import INDEX, LEDGER_PREFIX, NEW_INDEX, NEW_PAGES, PAGES, Folder
+from ucm.store.folders import INDEX, LEDGER_PREFIX, NEW_INDEX, NEW_PAGES, PAGES, Folder, locked
 from ucm.store.geometry import (
     USUAL_SLOT_BYTES,
     boot_id,
@@ -22,12 +24,16 @@ from ucm.store.geometry import (
     disk_index_room,
     plan_host,
 )
-from ucm.store.host import memory
-from ucm.store.host.upgrade import take_over
 from ucm.store.options import PageFormat, StoreError, StoreOptions
+from ucm.store.upgrade import take_over
 from ucm.units import format_size
 
 logger = init_logger(__name__)
+
+_NODES_WITH_CPUS = Path("/sys/devices/system/node/has_cpu")
+# The threads share out one step at a time, and progress is reported between steps. A step has a
+# huge page for each of 16 threads, which takes 8 GiB where system pages have 64 KiB.
+_STEP_BYTES = max(1 << 30, 16 * mmap.PAGESIZE**2 // 8)
 
 
 def prepare_host(options: StoreOptions) -> bool:
@@ -82,6 +88,13 @@ def open_host(
                 return host
             del host
         return _create(folder, planned, found)
+
+
+def existing_folder(options: StoreOptions) -> Folder | None:
+    try:
+        return Folder.current(options.host_path, create=False)
+    except FileNotFoundError:
+        return None
 
 
 def attach_host(folder: Folder) -> _core.HostTier | None:
@@ -175,13 +188,31 @@ def _build(folder: Folder, planned: _core.Geometry, keep_pages: bool) -> _core.H
         pages.truncate(planned.pages_bytes)
     _core.Table.create(folder.fd, NEW_INDEX, planned)
     host = _core.HostTier(folder.fd, NEW_INDEX, NEW_PAGES)
-    host.interleave(memory.nodes_with_cpus())
+    host.interleave(_nodes_with_cpus())
     if previous:
         host.absorb(previous)
         del previous
-    memory.reserve(host, reserved_bytes)
+    _reserve(host, reserved_bytes)
     folder.write_note(host_size=planned.capacity_bytes)
     return host
+
+
+def _nodes_with_cpus() -> list[int]:
+    """A node without a CPU is not the host's RAM: on Grace Hopper it is the GPU's own memory."""
+    if not _NODES_WITH_CPUS.exists():
+        return []
+    spans = (text.split("-") for text in _NODES_WITH_CPUS.read_text().strip().split(",") if text)
+    return [node for span in spans for node in range(int(span[0]), int(span[-1]) + 1)]
+
+
+def _reserve(host: _core.HostTier, reserved_bytes: int) -> None:
+    """Reserves all but the first `reserved_bytes`, which have memory already. Raises OSError."""
+    size_bytes = host.table.geometry.pages_bytes
+    progress = Progress(logger, "Creating the RAM tier", size_bytes)
+    for begin in range(reserved_bytes, size_bytes, _STEP_BYTES):
+        end = min(begin + _STEP_BYTES, size_bytes)
+        host.reserve_memory(begin, end)
+        progress.update(end)
 
 
 def _no_room(folder: Folder, planned: _core.Geometry, room_bytes: int) -> StoreError:

@@ -1,1 +1,0 @@
-"""The SSD tier: pages in files on local disks, which outlive a restart."""

@@ -1,1 +1,0 @@
-"""The host tier: pages in RAM that all processes on a machine share."""
