@@ -43,6 +43,7 @@ def log_config(
     host_pages: int,
     copy_path: str,
     load_bytes_per_s: float,
+    replicas_on_host: int = 1,
 ) -> None:
     """The sizes come from `tiers`, because a store that is in use keeps the cap that it has."""
     host_bytes = tiers["host"].capacity_bytes
@@ -77,10 +78,10 @@ def log_config(
         "tenant_share": settings.tenant_share or "off",
     }
     logger.info("[CacheConfig] %s", " ".join(f"{k}={escape(v)}" for k, v in fields.items()))
-    _warn_if_small("host", "UCM_HOST_SIZE", host_pages * page_size, engine.device_tokens)
+    on_device = engine.device_tokens, replicas_on_host
+    _warn_if_small("host", "UCM_HOST_SIZE", host_pages * page_size, *on_device)
     if disk_bytes:
-        disk_tokens = disk_bytes // page_bytes * page_size
-        _warn_if_small("SSD", "UCM_DISK_SIZE", disk_tokens, engine.device_tokens)
+        _warn_if_small("SSD", "UCM_DISK_SIZE", disk_bytes // page_bytes * page_size, *on_device)
     if page_size < SMALLEST_GOOD_PAGE_SIZE:
         logger.warning(
             "The page size is %d, and ucm indexes, checksums and reads every page on its own. "
@@ -89,10 +90,14 @@ def log_config(
         )
 
 
-def _warn_if_small(tier: str, variable: str, tokens: int, device_tokens: int) -> None:
-    if tokens < device_tokens:
-        logger.warning(
-            "The %s tier holds %d tokens, fewer than the device pool's %d, so it adds few hits "
-            "of its own. Raise %s.",
-            *(tier, tokens, device_tokens, variable),
-        )
+def _warn_if_small(tier: str, variable: str, tokens: int, pool_tokens: int, replicas: int) -> None:
+    """The replicas on a host share its tiers, and each has a device pool of its own."""
+    if tokens >= pool_tokens * replicas:
+        return
+    pools = f"the device pool's {pool_tokens}"
+    if replicas > 1:
+        pools = f"the {pool_tokens * replicas} in the device pools of {replicas} replicas"
+    logger.warning(
+        "The %s tier holds %d tokens, fewer than %s, so it adds few hits of its own. Raise %s.",
+        *(tier, tokens, pools, variable),
+    )
