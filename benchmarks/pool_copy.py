@@ -25,7 +25,7 @@ from benchmarks.support.measure import (
 )
 from benchmarks.support.results import Row, row
 from ucm.store import Need, PageFormat, Store, StoreOptions, admin
-from ucm.transfer import Buffer, HostMemory, Move, PoolLayout, open_copier
+from ucm.transfer import Buffer, MappedTier, Move, PoolLayout, open_copier
 from ucm.transfer.native import default_workers
 from ucm.transfer.selfcheck import private_host
 
@@ -54,7 +54,7 @@ class Rank:
         store = stack.enter_context(closing(Store(StoreOptions(folder, size_bytes * 2), [fmt])))
         store.prefault()
         self.store, self.shelf = store, store.shelf("benchmark", fmt)
-        host = HostMemory(store.address, store.size, store.chunks, True, store.scratch_offsets)
+        host = MappedTier(store.address, store.size, store.chunks, True, store.scratch_offsets)
         self.copier = stack.enter_context(closing(open_copier([self.layout], host, LAYERS)))
         self.committer = stack.enter_context(ThreadPoolExecutor(1))
         self.keys: list[str] = []

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ucm.transfer import Buffer, HostMemory, Move, PoolLayout
+from ucm.transfer import Buffer, MappedTier, Move, PoolLayout
 
 DTYPES = (torch.uint8, torch.float8_e4m3fn, torch.bfloat16, torch.float32, torch.int64)
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -25,7 +25,7 @@ class Tier:
         self.bytes[:] = np.frombuffer(np.random.default_rng(0).bytes(self.bytes.size), np.uint8)
         starts = [i * chunk_bytes for i in range(chunks)]
         ranges = [(start, chunk_bytes) for start in starts]
-        self.host = HostMemory(self.bytes.ctypes.data, self.bytes.size, ranges, is_tmpfs, starts)
+        self.host = MappedTier(self.bytes.ctypes.data, self.bytes.size, ranges, is_tmpfs, starts)
         self.free = [start + 4096 for start in starts]
         self.turn = 0
 

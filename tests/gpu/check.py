@@ -53,7 +53,7 @@ def missing_requirement():
     import torch
 
     from ucm.transfer import TransferError
-    from ucm.transfer.paths import import_cupy
+    from ucm.transfer.cuda.gpu import import_cupy
 
     if not torch.cuda.is_available():
         return f"torch {torch.__version__} sees no CUDA GPU"

@@ -237,7 +237,7 @@ class FakeGpu:
     def open(self, layouts, host, num_layers, copy_path="auto", copy_blocks=2):
         device = Device(self.device, self.forward_stream, self.api, self.driver)
         # The host build of the kernels would take half a second to time itself on the real sample.
-        with mock.patch("ucm.transfer.speed.SAMPLE_BYTES", 256 << 10):
+        with mock.patch("ucm.transfer.trial.SAMPLE_BYTES", 256 << 10):
             return Paths(layouts, host, num_layers, device, copy_blocks, self.cupy).open(copy_path)
 
     def count_wait(self):

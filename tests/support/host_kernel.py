@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from ucm.transfer.cuda.kernels import source_folder
+from ucm.transfer.cuda.gpu import source_folder
 
 
 @functools.cache

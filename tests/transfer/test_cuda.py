@@ -15,12 +15,10 @@ from tests.support.dma_offload import DmaOffload
 from ucm.transfer import TransferError, open_copier
 from ucm.transfer.base import SCRATCH_BYTES
 from ucm.transfer.cuda.copier import layer_groups
-from ucm.transfer.cuda.gpu import Gpu
+from ucm.transfer.cuda.gpu import Gpu, import_cupy
 from ucm.transfer.cuda.launcher import Blocks
-from ucm.transfer.cuda.tuning import fewest_blocks, measure_blocks
-from ucm.transfer.paths import import_cupy
 from ucm.transfer.selfcheck import selfcheck
-from ucm.transfer.speed import TimingPool
+from ucm.transfer.trial import TimingPool, fewest_blocks, measure_blocks
 
 
 def fail_call(monkeypatch, owner, name, number):

@@ -11,7 +11,7 @@ import pytest
 
 from tests.support import fake_gpu
 from ucm.transfer import TransferError
-from ucm.transfer.cuda import kernels
+from ucm.transfer.cuda import gpu
 from ucm.transfer.layout import BUFFER_ROW_BYTES
 
 cuda = pytest.importorskip("cupy.cuda")
@@ -22,7 +22,7 @@ LOADS_IN_FLIGHT = 8
 
 @functools.cache
 def compiled(arch):
-    return kernels.compile_kernels(cuda.nvrtc, arch)
+    return gpu.compile_kernels(cuda.nvrtc, arch)
 
 
 def run_tool(name, option, arch, folder):
@@ -44,10 +44,10 @@ def sections(text, heading):
 def test_the_kernels_compile_and_take_only_64_bit_words(arch):
     assert compiled(arch).image.startswith(b"\x7fELF")
     entries = sections(compiled(arch).ptx.decode(), r"\.entry (\w+)")
-    assert set(entries) == set(kernels.KERNELS)
+    assert set(entries) == set(gpu.KERNELS)
     for body in entries.values():
         assert set(re.findall(r"\.param \.(\w+)", body)) <= {"u64", "b64"}
-        assert re.search(rf"\.maxntid {kernels.THREADS}\b", body)
+        assert re.search(rf"\.maxntid {gpu.THREADS}\b", body)
         assert ".local" not in body
 
 
@@ -63,10 +63,10 @@ def test_eight_loads_of_16_bytes_are_issued_before_the_first_store(arch, tmp_pat
 @pytest.mark.parametrize("arch", ARCHS)
 def test_nothing_spills_and_a_block_fits_an_sm(arch, tmp_path):
     usage = sections(run_tool("cuobjdump", "-res-usage", arch, tmp_path), r"Function (\w+):")
-    assert set(usage) == set(kernels.KERNELS)
+    assert set(usage) == set(gpu.KERNELS)
     for line in usage.values():
         assert "STACK:0 " in line and "LOCAL:0 " in line
-        assert int(re.search(r"REG:(\d+)", line)[1]) * kernels.THREADS <= 65536
+        assert int(re.search(r"REG:(\d+)", line)[1]) * gpu.THREADS <= 65536
 
 
 def test_a_gpu_newer_than_the_compiler_gets_ptx():
@@ -82,15 +82,15 @@ def test_a_gpu_older_than_the_compiler_is_named():
 
 def compile_with(extra, folder, monkeypatch):
     for name in ("kernels.cu", "buffer.h"):
-        text = (kernels.source_folder() / name).read_text()
+        text = (gpu.source_folder() / name).read_text()
         (folder / name).write_text(text + extra if name == "kernels.cu" else text)
-    monkeypatch.setattr(kernels, "source_folder", lambda: folder)
-    return kernels.compile_kernels(cuda.nvrtc, 90)
+    monkeypatch.setattr(gpu, "source_folder", lambda: folder)
+    return gpu.compile_kernels(cuda.nvrtc, 90)
 
 
 def test_python_and_the_kernels_agree_on_sizes(tmp_path, monkeypatch):
     checks = f"""using namespace ucm::transfer;
-        static_assert(sizeof(Entry) == {kernels.ENTRY_BYTES} && kTileBytes == {kernels.TILE_BYTES});
+        static_assert(sizeof(Entry) == {gpu.ENTRY_BYTES} && kTileBytes == {gpu.TILE_BYTES});
         static_assert(sizeof(Buffer) == {BUFFER_ROW_BYTES});"""
     assert compile_with(checks, tmp_path, monkeypatch).image
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from ucm.transfer import Buffer, HostMemory, Move, PoolLayout, open_copier
+from ucm.transfer import Buffer, MappedTier, Move, PoolLayout, open_copier
 
 
 def test_a_part_is_layer_major_and_keeps_the_order_within_a_layer():
@@ -73,7 +73,7 @@ def test_chunks_must_be_disjoint_and_inside_the_tier(pool, tier, chunks):
     with pytest.raises(ValueError, match="disjoint"):
         open_copier(
             [pool.layout],
-            HostMemory(tier.host.address, 8192, chunks, True),
+            MappedTier(tier.host.address, 8192, chunks, True),
             4,
             None,
             copy_path="torch",

@@ -9,7 +9,7 @@ from ucm.cache.audit import Audit
 from ucm.store import Hit, Shelf, TierCounts
 from ucm.telemetry.events import Events
 from ucm.telemetry.faults import contained, report_fault
-from ucm.transfer import Copier, Load, Move, TransferError
+from ucm.transfer import Copier, Copy, Move, TransferError
 from ucm.transfer.base import FailedLoad
 
 
@@ -36,7 +36,7 @@ class BatchLoad:
     """The forward pass waits for `copy`, layer by layer."""
 
     requests: Sequence[RequestLoad]
-    copy: Load
+    copy: Copy
 
 
 class Loads:

@@ -13,9 +13,7 @@ from ucm.store import StoreError
 from ucm.store.folders import remembered_host_size
 from ucm.store.host import prepare_host
 from ucm.telemetry.faults import contained
-from ucm.transfer import TransferError, device_cost_bytes
-from ucm.transfer.cuda import placeholder
-from ucm.transfer.paths import import_cupy
+from ucm.transfer import device_cost_bytes, set_memory_aside
 from ucm.units import MIB, format_size
 
 logger = init_logger(__name__)
@@ -49,15 +47,11 @@ def set_device_memory_aside(settings: Settings, device: torch.device) -> None:
     """Call it before the engine sizes its pool. Opening a copier on `device` frees the memory."""
     if settings.copy_path == "torch" or settings.only_traces:
         return
-    try:
-        cuda = import_cupy(device)
-    except TransferError:
-        return  # Without CuPy and an NVIDIA GPU, the tier is not registered.
     # A tier that another server is using keeps its size, which may be larger than our setting.
     host_size = max(settings.host_size, remembered_host_size(settings.host_path) or 0)
     size_bytes = device_cost_bytes(host_size)
-    placeholder.hold(cuda, device, size_bytes)
-    logger.info(
-        "Set %d MiB of GPU memory aside for a RAM tier of %s",
-        *(size_bytes // MIB, format_size(host_size)),
-    )
+    if set_memory_aside(device, size_bytes):
+        logger.info(
+            "Set %d MiB of GPU memory aside for a RAM tier of %s",
+            *(size_bytes // MIB, format_size(host_size)),
+        )

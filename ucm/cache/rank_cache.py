@@ -14,7 +14,7 @@ from ucm.config import Settings
 from ucm.identity import Namespace
 from ucm.telemetry.events import Events, Match
 from ucm.telemetry.faults import contained
-from ucm.transfer import Copier, HostMemory, Move, open_copier
+from ucm.transfer import Copier, MappedTier, Move, open_copier
 
 
 class RankCache(Finder):
@@ -38,7 +38,7 @@ class RankCache(Finder):
         try:
             self.copier = open_copier(
                 [pool.layout for pool in pools],
-                HostMemory(
+                MappedTier(
                     store.address, store.size, store.chunks, store.is_tmpfs, store.scratch_offsets
                 ),
                 num_layers,

@@ -2,8 +2,16 @@
 
 import pkgutil
 
-from ucm.transfer.base import Copier, Fence, HostMemory, Load, Move, TransferError
-from ucm.transfer.cost import device_cost_bytes
+from ucm.transfer.base import (
+    Copier,
+    Copy,
+    Fence,
+    MappedTier,
+    Move,
+    TransferError,
+    device_cost_bytes,
+)
+from ucm.transfer.cuda.gpu import set_memory_aside
 from ucm.transfer.layout import Buffer, PoolLayout
 from ucm.transfer.paths import open_copier
 
@@ -13,12 +21,13 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 __all__ = [
     "Buffer",
     "Copier",
+    "Copy",
     "Fence",
-    "HostMemory",
-    "Load",
+    "MappedTier",
     "Move",
     "PoolLayout",
     "TransferError",
     "device_cost_bytes",
     "open_copier",
+    "set_memory_aside",
 ]

@@ -23,10 +23,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ucm.transfer.cost import RegistrationCost
 from ucm.transfer.layout import ByteArray, Int64Array, PoolLayout
 
 SCRATCH_BYTES = 4096
+# A GPU maps registered host memory with an entry of 8 bytes for each 4 KiB.
+_HOST_BYTES_PER_TABLE_BYTE = 512
+# The kernels, their workspaces, the private pools, and one batch of an audit.
+_FIXED_BYTES = 64 << 20
 
 
 class TransferError(Exception):
@@ -38,7 +41,7 @@ class TransferError(Exception):
 
 
 @dataclass(frozen=True)
-class HostMemory:
+class MappedTier:
     """The mapped host tier, which must stay mapped until the copier is closed.
 
     `chunks` are (offset, size) ranges that no part spans; each is registered with CUDA on its own.
@@ -54,6 +57,24 @@ class HostMemory:
 
     def array(self) -> ByteArray:
         return bytes_at(self.address, self.size)
+
+
+def device_cost_bytes(host_size: int) -> int:
+    """An estimate of what a host tier of `host_size` bytes costs on each GPU that uses it."""
+    return host_size // _HOST_BYTES_PER_TABLE_BYTE + _FIXED_BYTES
+
+
+@dataclass(frozen=True)
+class RegistrationCost:
+    """What registering the host tier took. Other processes on the GPU can disturb the bytes."""
+
+    seconds: float
+    free_before_bytes: int
+    free_after_bytes: int
+
+    @property
+    def device_bytes(self) -> int:
+        return max(0, self.free_before_bytes - self.free_after_bytes)
 
 
 def bytes_at(address: int, size_bytes: int) -> ByteArray:
@@ -87,8 +108,8 @@ class Fence:
     events: tuple[Any, ...] = ()
 
 
-class Load(ABC):
-    """A load in flight. `elapsed_ms` and `error` are valid once `finish` has returned."""
+class Copy(ABC):
+    """A copy in flight. `elapsed_ms` and `error` are valid once `finish` has returned."""
 
     elapsed_ms: float = 0.0
     error: TransferError | None = None
@@ -124,7 +145,7 @@ class Load(ABC):
             raise self.error
 
 
-class FailedLoad(Load):
+class FailedLoad(Copy):
     """A load that was refused before it wrote anything."""
 
     def __init__(self, error: TransferError) -> None:
@@ -155,10 +176,10 @@ class Copier(ABC):
         """
 
     @abstractmethod
-    def load(self, moves: Sequence[Move], fence: Fence) -> Load:
+    def load(self, moves: Sequence[Move], fence: Fence) -> Copy:
         """Start copying host to device, layer by layer. Never blocks; failures come in `finish`."""
 
-    def fence_and_load(self, moves: Sequence[Move]) -> Load:
+    def fence_and_load(self, moves: Sequence[Move]) -> Copy:
         """`fence` and `load`, for moves whose indices may change once this has returned."""
         fence = self.fence([move.indices for move in moves])
         pairs = zip(moves, fence.indices, strict=True)
@@ -167,11 +188,6 @@ class Copier(ABC):
     @abstractmethod
     def offload(self, moves: Sequence[Move], fence: Fence) -> None:
         """Copy device to host, and return when the CPU can read the bytes. Raises TransferError."""
-
-    def offload_hashed(self, move: Move, fence: Fence) -> object:
-        """`offload` of one move, for programs written against 0.1.0."""
-        self.offload([move], fence)
-        return None
 
     @abstractmethod
     def read_back(self, move: Move) -> ByteArray:

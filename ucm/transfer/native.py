@@ -11,9 +11,8 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from ucm.transfer.base import FailedLoad, Fence, HostMemory, Load, Move, TransferError
-from ucm.transfer.bounds import check_shapes, page_numbers
-from ucm.transfer.device import Device, DeviceCopier, as_transfer_error
+from ucm.transfer.base import Copy, FailedLoad, Fence, MappedTier, Move, TransferError
+from ucm.transfer.device import Device, DeviceCopier, as_transfer_error, check_shapes, page_numbers
 from ucm.transfer.layout import PoolLayout
 
 # Work on a CPU has ended by the time its fence is made, so there is nothing to wait for.
@@ -25,7 +24,7 @@ def default_workers() -> int:
     return max(1, min(4, len(os.sched_getaffinity(0)) // 4))
 
 
-class NativeLoad(Load):
+class NativeLoad(Copy):
     def __init__(self, job: Any, last_layer: int) -> None:
         self._job = job
         self._last_layer = last_layer
@@ -50,7 +49,7 @@ class NativeCopier(DeviceCopier):
     def __init__(
         self,
         layouts: Sequence[PoolLayout],
-        host: HostMemory,
+        host: MappedTier,
         num_layers: int,
         device: Device,
         workers: int | None = None,
@@ -72,13 +71,13 @@ class NativeCopier(DeviceCopier):
         # Also at exit or collection, so that no thread copies after the tensors are gone.
         self._stop = weakref.finalize(self, self._threads.close)
 
-    def load(self, moves: Sequence[Move], fence: Fence) -> Load:
+    def load(self, moves: Sequence[Move], fence: Fence) -> Copy:
         try:
             return self._start(moves, to_pool=True)
         except TransferError as error:
             return FailedLoad(error)
 
-    def fence_and_load(self, moves: Sequence[Move]) -> Load:
+    def fence_and_load(self, moves: Sequence[Move]) -> Copy:
         return self.load(moves, _NO_FENCE)  # which has read the indices when it returns
 
     def offload(self, moves: Sequence[Move], fence: Fence) -> None:

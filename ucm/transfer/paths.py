@@ -6,23 +6,17 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 from ucm.logger import init_logger
-from ucm.transfer.base import Copier, HostMemory, TransferError
-from ucm.transfer.bounds import Chunks
-from ucm.transfer.cuda import placeholder
+from ucm.transfer.base import Copier, MappedTier, TransferError
 from ucm.transfer.cuda.bounce import BounceCopier
 from ucm.transfer.cuda.copier import CudaCopier
-from ucm.transfer.cuda.gpu import Gpu
+from ucm.transfer.cuda.gpu import Gpu, free_memory_set_aside, import_cupy
 from ucm.transfer.cuda.launcher import Blocks
-from ucm.transfer.cuda.tuning import measure_blocks
-from ucm.transfer.device import Device, as_transfer_error, is_nvidia
+from ucm.transfer.device import Chunks, Device, as_transfer_error
 from ucm.transfer.layout import PoolLayout
 from ucm.transfer.native import NativeCopier
-from ucm.transfer.roundtrip import Probe, warm_read_back
-from ucm.transfer.speed import TimingPool
-from ucm.transfer.torch_copier import TorchCopier
+from ucm.transfer.threaded import TorchCopier
+from ucm.transfer.trial import Probe, TimingPool, measure_blocks, warm_read_back
 
 logger = init_logger(__name__)
 
@@ -32,7 +26,7 @@ MAX_BLOCKS = 1024
 
 def open_copier(
     layouts: Sequence[PoolLayout],
-    host: HostMemory,
+    host: MappedTier,
     num_layers: int,
     forward_stream: Any = None,
     *,
@@ -60,7 +54,7 @@ class Paths:
     def __init__(
         self,
         layouts: Sequence[PoolLayout],
-        host: HostMemory,
+        host: MappedTier,
         num_layers: int,
         device: Device,
         copy_blocks: int | None,
@@ -73,7 +67,7 @@ class Paths:
                 raise ValueError(
                     f"Pool {layout.name} must be on {device.device}, in layers below {num_layers}"
                 )
-        placeholder.release(device.device)
+        free_memory_set_aside(device.device)
         self._cupy = cupy
         self._probe = Probe(host, device.device)
         self._timing_pool = TimingPool(device.device)
@@ -134,21 +128,3 @@ class Paths:
                 copier.close()
                 raise
         return copier
-
-
-def import_cupy(device: torch.device) -> Any:
-    """The module `cupy.cuda`, or a TransferError with the command that installs it."""
-    if not is_nvidia(device):
-        raise TransferError(f"the pools are on {device}, not on an NVIDIA GPU")
-    try:
-        import cupy.cuda
-    except ImportError as error:
-        major = (torch.version.cuda or "13").partition(".")[0]
-        extra = "cuda12" if major == "12" else "cuda"
-        cause = "is not installed" if error.name in ("cupy", "cupy.cuda") else "does not import"
-        raise TransferError(
-            f'CuPy {cause}: run `pip install cupy-cuda{major}x`, or `pip install ".[{extra}]"` in '
-            "the ucm checkout",
-            "no_cupy",
-        ) from error
-    return cupy.cuda

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ucm.transfer.base import SCRATCH_BYTES, Copier, HostMemory, Move, TransferError
-from ucm.transfer.cuda.registration import CAUSES
+from ucm.transfer.base import SCRATCH_BYTES, Copier, MappedTier, Move, TransferError
+from ucm.transfer.cuda.copier import CAUSES
 from ucm.transfer.layout import Buffer, PoolLayout
 from ucm.transfer.paths import open_copier
-from ucm.transfer.speed import best_time_s
+from ucm.transfer.trial import best_time_s
 
 _LAYERS, _PAGE_SIZE, _PARTS, _ROW_BYTES = 8, 64, 8, 256
 # Pages of 2 MiB. A GPU needs more of them before the time to launch counts for little.
@@ -54,12 +54,12 @@ def selfcheck(copy_path: str = "auto", copy_blocks: int | None = None) -> SelfCh
 
 
 @contextmanager
-def private_host(size_bytes: int) -> Iterator[HostMemory]:
+def private_host(size_bytes: int) -> Iterator[MappedTier]:
     """Shared memory like a host tier's: one chunk, with scratch in its first SCRATCH_BYTES."""
     flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
     with mmap.mmap(-1, size_bytes, flags) as memory:
         address = np.frombuffer(memory, np.uint8).ctypes.data
-        yield HostMemory(address, size_bytes, [(0, size_bytes)], True, [0])
+        yield MappedTier(address, size_bytes, [(0, size_bytes)], True, [0])
 
 
 def _try(device: torch.device, path: str, blocks: int | None, problem: str = "") -> SelfCheck:

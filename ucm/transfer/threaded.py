@@ -1,4 +1,4 @@
-"""What the slower copy paths have in common: a Python thread drives their loads."""
+"""The slower copy paths, whose loads a Python thread drives: their base, and plain torch."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
-from ucm.transfer.base import FailedLoad, Fence, HostMemory, Load, Move, TransferError
-from ucm.transfer.bounds import page_numbers
-from ucm.transfer.device import Device, DeviceCopier, as_transfer_error
+from ucm.transfer.base import Copy, FailedLoad, Fence, MappedTier, Move, TransferError
+from ucm.transfer.device import Device, DeviceCopier, as_transfer_error, batches, page_numbers
 from ucm.transfer.layout import ByteArray, Int64Array, PoolLayout
 
 
@@ -33,7 +33,7 @@ class Parts:
         return cls(move, pages[rows], numbers.copy(), move.offsets[rows, numbers])
 
 
-class ThreadedLoad(Load):
+class ThreadedLoad(Copy):
     def __init__(self) -> None:
         self._started_s = time.perf_counter()
         self._changed = threading.Condition()
@@ -69,7 +69,7 @@ class ThreadedCopier(DeviceCopier):
     """Waits for the fence on the CPU, then makes blocking copies."""
 
     def __init__(
-        self, layouts: Sequence[PoolLayout], host: HostMemory, num_layers: int, device: Device
+        self, layouts: Sequence[PoolLayout], host: MappedTier, num_layers: int, device: Device
     ) -> None:
         super().__init__(layouts, host, num_layers, device)
         self._host = host.array()
@@ -90,7 +90,7 @@ class ThreadedCopier(DeviceCopier):
         """The host tier as [offset, size_bytes], so that one indexing moves many runs of bytes."""
         return np.lib.stride_tricks.sliding_window_view(self._host, size_bytes, writeable=True)
 
-    def load(self, moves: Sequence[Move], fence: Fence) -> Load:
+    def load(self, moves: Sequence[Move], fence: Fence) -> Copy:
         load = ThreadedLoad()
         try:
             with as_transfer_error():
@@ -138,3 +138,34 @@ class ThreadedCopier(DeviceCopier):
         with self._offloading:
             self._closed = True
         self._loader.shutdown()
+
+
+class TorchCopier(ThreadedCopier):
+    """The last resort: it works on any device and needs no pinned memory."""
+
+    name = "torch"
+
+    @torch.inference_mode()  # the pool may have been described in that mode
+    def _to_pool(self, parts: Parts, layers: range) -> None:
+        layout = parts.move.layout
+        pages, numbers = _on_device(parts)
+        for position in layout.buffers_in(layers):
+            buffer, offsets = layout.buffers[position], parts.offsets + layout.starts[position]
+            for batch in batches(len(offsets), buffer.part_bytes):
+                data = torch.from_numpy(self._windows(buffer.part_bytes)[offsets[batch]])
+                rows = data.to(layout.device).view(-1, buffer.rows, buffer.row_bytes)
+                buffer.view[pages[batch], numbers[batch]] = rows
+
+    def _to_host(self, parts: Parts) -> None:
+        layout = parts.move.layout
+        pages, numbers = _on_device(parts)
+        for buffer, start in zip(layout.buffers, layout.starts, strict=False):
+            offsets = parts.offsets + start
+            for batch in batches(len(offsets), buffer.part_bytes):
+                rows = buffer.view[pages[batch], numbers[batch]]
+                self._windows(buffer.part_bytes)[offsets[batch]] = rows.flatten(1).cpu().numpy()
+
+
+def _on_device(parts: Parts) -> tuple[torch.Tensor, torch.Tensor]:
+    device = parts.move.layout.device
+    return torch.from_numpy(parts.pages).to(device), torch.from_numpy(parts.numbers).to(device)

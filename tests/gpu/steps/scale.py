@@ -16,7 +16,7 @@ from tests.gpu.steps.bandwidth import measure
 from tests.gpu.traffic import Traffic
 from ucm.config.machine import memory_limit_bytes
 from ucm.store import Need, Store, StoreOptions
-from ucm.transfer import HostMemory, device_cost_bytes
+from ucm.transfer import MappedTier, device_cost_bytes
 
 TIER_BYTES, REHEARSAL_TIER_BYTES = 32 << 30, 64 << 20
 NAMESPACE = "gpu-check"
@@ -60,7 +60,7 @@ def attached(traffic, options):
     started_s = time.perf_counter()
     with Store(options, [traffic.format]) as store:
         costs = {"open_s": time.perf_counter() - started_s}
-        host = HostMemory(
+        host = MappedTier(
             store.address, store.size, store.chunks, store.is_tmpfs, store.scratch_offsets
         )
         with closing(traffic.open(host)) as copier:

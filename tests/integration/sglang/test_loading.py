@@ -49,7 +49,7 @@ def test_the_tier_is_created_while_the_weights_load(monkeypatch, folders):
 
 def test_the_pool_is_sized_without_the_memory_that_registering_takes(monkeypatch, folders):
     gpu, tier = FakeGpu(), Tier()
-    monkeypatch.setattr(preparation, "import_cupy", lambda _device: gpu.cupy)
+    monkeypatch.setattr("ucm.transfer.cuda.gpu.import_cupy", lambda _device: gpu.cupy)
     monkeypatch.setattr(preparation, "create_tier_in_background", lambda _settings: None)
     load_weights(monkeypatch, folders, "512GiB", lambda _scheduler: None)
     assert GIB < DEVICE_BYTES - gpu.api.mem_get_info()[0] < 1.1 * GIB

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ucm.transfer import Load
+from ucm.transfer import Copy
 
 
 class LayerCounter:
@@ -16,10 +16,10 @@ class LayerCounter:
         self.consumer_index = -1
         # The worker of an embedding model never names a consumer, and so never waits.
         self.has_consumer = False
-        self._loads: dict[int, Load] = {}
+        self._loads: dict[int, Copy] = {}
         self._next_index = 0
 
-    def add(self, load: Load) -> int:
+    def add(self, load: Copy) -> int:
         index, self._next_index = self._next_index, self._next_index + 1
         self._loads[index] = load
         return index

@@ -10,7 +10,7 @@ from itertools import cycle
 
 import numpy as np
 
-from ucm.transfer.base import Fence, HostMemory, Move
+from ucm.transfer.base import Fence, MappedTier, Move
 from ucm.transfer.cuda.gpu import Gpu, Pinned
 from ucm.transfer.cuda.launcher import Blocks, Job, Launch, Launcher, Role
 from ucm.transfer.device import BATCH_BYTES, batches
@@ -36,7 +36,7 @@ class BounceCopier(ThreadedCopier):
     def __init__(
         self,
         layouts: Sequence[PoolLayout],
-        host: HostMemory,
+        host: MappedTier,
         num_layers: int,
         gpu: Gpu,
         blocks: Blocks,

@@ -1,23 +1,31 @@
-"""One GPU as CuPy and torch see it. Every call into CuPy is in this file or in `kernels.py`."""
+"""One GPU as CuPy and torch see it. Every call into CuPy is in this file."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from ucm.transfer.base import bytes_at
-from ucm.transfer.cuda.kernels import KERNELS, THREADS, compile_kernels
-from ucm.transfer.device import Device
+from ucm.transfer.base import TransferError, bytes_at
+from ucm.transfer.device import Device, is_nvidia
 
+KERNELS = ("resolve", "scatter", "gather")
+# These three mirror kernels.cu.
+THREADS = 512
+TILE_BYTES = 4096
+ENTRY_BYTES = 16
 # cudaHostRegisterPortable | cudaHostRegisterMapped; cudaHostAlloc's flags have the same values.
 _PORTABLE_MAPPED = 1 | 2
 
 # Streams live as long as the process, and are used again after a re-attach: torch's allocator
 # keeps blocks that belong to them, and may synchronise with them at any later time.
 _streams: dict[tuple[Any, torch.device, str], tuple[Any, Any]] = {}
+# The address of the memory that is set aside on each device, with the runtime that frees it.
+_set_aside: dict[torch.device, tuple[Any, int]] = {}
 
 
 class Gpu(Device):
@@ -104,3 +112,83 @@ class Pinned:
         address, self._address = self._address, 0
         if address:
             self._gpu.free_pinned(address)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """`image` is what the driver loads: machine code, or PTX for a GPU newer than NVRTC."""
+
+    image: bytes
+    ptx: bytes
+
+
+def source_folder() -> Path:
+    """A checkout's own sources come first, since an installed copy beside them may be stale."""
+    here = Path(__file__).resolve().parent
+    for folder in (here.parents[2] / "csrc" / "transfer", here / "src"):
+        if (folder / "kernels.cu").is_file():
+            return folder
+    raise TransferError(f"The kernel sources are missing from {here / 'src'}: reinstall ucm-linker")
+
+
+def compile_kernels(nvrtc: Any, arch: int) -> Compiled:
+    """Compile for compute capability `arch` (90 for 9.0), given the module `cupy.cuda.nvrtc`."""
+    known = [candidate for candidate in nvrtc.getSupportedArchs() if candidate <= arch]
+    if not known:
+        raise TransferError(f"This CUDA version no longer compiles for sm_{arch}: use an older one")
+    native = arch in known
+    target = f"sm_{arch}" if native else f"compute_{max(known)}"
+    folder = source_folder()
+    source, header = ((folder / name).read_text("utf-8") for name in ("kernels.cu", "buffer.h"))
+    program = nvrtc.createProgram(source, "kernels.cu", [header.encode()], [b"buffer.h"])
+    try:
+        nvrtc.compileProgram(program, (f"-arch={target}", "-std=c++17"))
+        ptx = nvrtc.getPTX(program)
+        # CuPy drops the last byte of either, taking it for a string's terminator.
+        return Compiled((nvrtc.getCUBIN(program) if native else ptx) + b"\0", ptx)
+    except nvrtc.NVRTCError as error:
+        log = nvrtc.getProgramLog(program)
+        raise TransferError(f"The kernels do not compile for {target}: {error}: {log}") from error
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+def import_cupy(device: torch.device) -> Any:
+    """The module `cupy.cuda`, or a TransferError with the command that installs it."""
+    if not is_nvidia(device):
+        raise TransferError(f"the pools are on {device}, not on an NVIDIA GPU")
+    try:
+        import cupy.cuda
+    except ImportError as error:
+        major = (torch.version.cuda or "13").partition(".")[0]
+        extra = "cuda12" if major == "12" else "cuda"
+        cause = "is not installed" if error.name in ("cupy", "cupy.cuda") else "does not import"
+        raise TransferError(
+            f'CuPy {cause}: run `pip install cupy-cuda{major}x`, or `pip install ".[{extra}]"` in '
+            "the ucm checkout",
+            "no_cupy",
+        ) from error
+    return cupy.cuda
+
+
+def set_memory_aside(device: torch.device, size_bytes: int) -> bool:
+    """Hold device memory until a copier opens there. False if no tier would be registered with it.
+
+    An engine gives its pool whatever is free once the weights have loaded, and the tier is
+    registered only after that. The memory comes from CUDA itself: what goes back to torch's
+    allocator might stay there, out of the driver's reach.
+    """
+    try:
+        runtime = import_cupy(device).runtime
+    except TransferError:
+        return False
+    free_memory_set_aside(device)
+    runtime.setDevice(device.index or 0)
+    _set_aside[device] = (runtime, runtime.malloc(size_bytes))
+    return True
+
+
+def free_memory_set_aside(device: torch.device) -> None:
+    if device in _set_aside:
+        runtime, address = _set_aside.pop(device)
+        runtime.free(address)

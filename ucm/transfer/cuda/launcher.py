@@ -12,11 +12,9 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from ucm.transfer.base import Fence, Load, TransferError
-from ucm.transfer.bounds import bad_indices
-from ucm.transfer.cuda.gpu import Gpu, Pinned
-from ucm.transfer.cuda.kernels import ENTRY_BYTES, THREADS, TILE_BYTES
-from ucm.transfer.device import as_transfer_error
+from ucm.transfer.base import Copy, Fence, TransferError
+from ucm.transfer.cuda.gpu import ENTRY_BYTES, THREADS, TILE_BYTES, Gpu, Pinned
+from ucm.transfer.device import as_transfer_error, bad_indices
 from ucm.transfer.layout import BUFFER_ROW_BYTES, Int64Array, PoolLayout
 
 Role = Literal["load", "offload"]
@@ -61,7 +59,7 @@ class _Workspace:
         self.fault_address = self.pinned.device_address + capacity * 8
 
 
-class Launch(Load):
+class Launch(Copy):
     """A queued copy. It holds its index tensors and its workspace until it has been finished."""
 
     def __init__(

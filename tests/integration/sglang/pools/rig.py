@@ -8,7 +8,7 @@ from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolName, PoolTr
 
 from tests.support.host_kernel import open_host_kernel_copier
 from ucm.store import Need, Store, StoreOptions, admin
-from ucm.transfer import HostMemory, Move, open_copier
+from ucm.transfer import MappedTier, Move, open_copier
 
 POISON = 0xA5
 WINDOW_PAGES = 2
@@ -84,7 +84,7 @@ class Rank:
         namespace = hashlib.sha256(repr(self.pools.ingredients).encode()).hexdigest()[:32]
         self.shelves = {p: store.shelf(namespace, p.format, p.parts) for p in self.pools.pools}
         layouts = [pool.layout for pool in self.pools.pools]
-        memory = HostMemory(store.address, store.size, store.chunks, store.is_tmpfs)
+        memory = MappedTier(store.address, store.size, store.chunks, store.is_tmpfs)
         if copy_path == "kernel":
             self.copier = open_host_kernel_copier(layouts, memory, self.pools.num_layers)
         else:

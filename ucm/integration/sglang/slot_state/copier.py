@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ucm.integration.sglang.slot_state.table import Table, Write
-from ucm.transfer import Copier, Fence, HostMemory, Load, Move, TransferError, open_copier
+from ucm.transfer import Copier, Copy, Fence, MappedTier, Move, TransferError, open_copier
 from ucm.transfer.base import FailedLoad
 from ucm.transfer.device import Device, as_transfer_error
 from ucm.transfer.layout import ByteArray, PoolLayout
@@ -28,7 +28,7 @@ class CopierWithTables(Copier):
         self,
         tables: Mapping[PoolLayout, Table],
         layouts: Sequence[PoolLayout],
-        host: HostMemory,
+        host: MappedTier,
         *args: Any,
         **options: Any,
     ) -> None:
@@ -46,7 +46,7 @@ class CopierWithTables(Copier):
         to_come = {layout: table.writes_to_come() for layout, table in self._tables.items()}
         return _Fence(fence.indices, fence.events, to_come)
 
-    def load(self, moves: Sequence[Move], fence: Fence) -> Load:
+    def load(self, moves: Sequence[Move], fence: Fence) -> Copy:
         """The rows are copied at once. Only the scheduler thread may write a table."""
         try:
             with as_transfer_error():
