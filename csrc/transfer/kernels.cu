@@ -8,7 +8,7 @@
 
 namespace ucm::transfer {
 
-constexpr unsigned kThreads = 512;  // THREADS in ucm/transfer/cuda/kernels.py
+constexpr unsigned kThreads = 512;  // THREADS in ucm/transfer/cuda/gpu.py
 constexpr unsigned kWarpThreads = 32;
 // A PCIe read takes 1 to 2 microseconds, so 50 GB/s needs about 100 KB in flight. With this many
 // 16-byte loads from each thread, one block has 64 KiB in flight.

@@ -173,6 +173,7 @@ def random_pool(rng, name, device, layers, pages):
 
 def random_indices(rng, pool, pages):
     indices = pool.indices(pages, rng.choice((torch.int32, torch.int64)))
+    indices = indices.cpu() if rng.random() < 0.3 else indices
     return indices.repeat_interleave(2)[::2] if rng.random() < 0.3 else indices
 
 

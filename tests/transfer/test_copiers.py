@@ -58,7 +58,7 @@ def test_indices_may_be_strided_and_change_once_a_load_has_started(copier, pool,
 def test_copies_larger_than_one_batch(path, monkeypatch):
     monkeypatch.setattr("ucm.transfer.device.BATCH_BYTES", 600)
     monkeypatch.setattr("ucm.transfer.cuda.bounce.BATCH_BYTES", 600)
-    monkeypatch.setattr("ucm.transfer.cuda.launcher._WORKSPACE_ENTRIES", 2)
+    monkeypatch.setattr("ucm.transfer.cuda.launcher._ARENA_CELLS", 2)
     for seed in range(4):
         cases.check_random_layout(path.open, CPU, seed, path.is_tmpfs)
 

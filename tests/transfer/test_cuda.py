@@ -1,18 +1,20 @@
 """The CUDA copier against streams that run work late, and against a driver that fails."""
 
+import random
 import sys
 from contextlib import closing
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
-from tests.gpu.cases import Tier, plain_pool
+from tests.gpu.cases import BAD_INDICES, Tier, check_random_layout, plain_pool
 from tests.gpu.races import RACES, run_race
 from tests.support import fake_gpu
 from tests.support.dma_offload import DmaOffload
-from ucm.transfer import TransferError, open_copier
+from ucm.transfer import Move, TransferError, open_copier
 from ucm.transfer.base import SCRATCH_BYTES
 from ucm.transfer.cuda.copier import layer_groups
 from ucm.transfer.cuda.gpu import Gpu, import_cupy
@@ -67,6 +69,55 @@ def test_a_batch_is_queued_without_waiting_in_one_launch_per_group(gpu, tier):
         assert list(map(torch.equal, pool.snapshot(), before)) == [False] * 2 + [True] * 62
         assert load.finish()
         assert list(gpu.counters) == [0, 2 * sum(move.size_bytes for move in moves) // 16, 0]
+
+
+@pytest.mark.parametrize("indices_on_device", [True, False])
+def test_a_burst_of_64_hits_neither_allocates_nor_waits(gpu, tier, monkeypatch, indices_on_device):
+    pool = plain_pool(gpu.device, layers=1, pages=64)
+    offsets, expected = tier.take(pool.layout, 64), pool.snapshot()
+    pool.expect_load(expected, tier.bytes, range(64), offsets)
+    moves = [pool.move([page], offsets[page : page + 1]) for page in range(64)]
+    with closing(gpu.open([pool.layout], tier.host, 1)) as copier:
+        monkeypatch.setattr(copier.gpu, "holds", lambda _: indices_on_device)
+        gpu.synchronisations = 0
+        with (
+            mock.patch.object(gpu.cupy.runtime, "hostAlloc") as pinned_allocation,
+            mock.patch("torch.empty") as device_allocation,
+        ):
+            loads = [copier.fence_and_load([move]) for move in moves]
+        assert not pinned_allocation.called and not device_allocation.called
+        assert gpu.synchronisations == 0 and not any(load.done() for load in loads)
+        assert all(load.finish() for load in loads) and pool.equals(expected)
+
+
+def test_copies_that_end_in_any_order_share_the_arena_and_give_it_back(gpu, tier, monkeypatch):
+    monkeypatch.setattr("ucm.transfer.cuda.launcher._ARENA_CELLS", 64)
+    rng, pool = random.Random(0), plain_pool(gpu.device, layers=1, pages=16)
+    offsets, in_flight = tier.take(pool.layout, 16), []
+    with closing(gpu.open([pool.layout], tier.host, 1)) as copier:
+        allocations = len(gpu.cupy.runtime.allocations)
+        for _ in range(200):
+            pages = rng.sample(range(16), rng.randint(1, 3))
+            move, is_good = pool.move(pages, offsets[pages]), rng.random() < 0.7
+            move.indices[0] += not is_good
+            in_flight.append((copier.fence_and_load([move]), move, is_good))
+            while len(in_flight) > rng.randint(0, 4):
+                load, move, is_good = in_flight.pop(rng.randrange(len(in_flight)))
+                assert load.finish() == is_good
+                assert not is_good or np.array_equal(copier.read_back(move), stored(tier, move))
+        assert len(gpu.cupy.runtime.allocations) == allocations
+
+
+def test_indices_on_the_cpu_are_checked_there_and_copy_the_same_bytes(gpu, pool, tier, monkeypatch):
+    monkeypatch.setattr(Gpu, "holds", lambda *_: False)
+    for seed in range(4):
+        check_random_layout(gpu.open, gpu.device, seed)
+    with closing(gpu.open([pool.layout], tier.host, 4)) as copier:
+        before, offsets = pool.snapshot(), tier.take(pool.layout, 2)
+        for slots in BAD_INDICES.values():
+            load = copier.fence_and_load([Move(pool.layout, torch.tensor(slots), offsets)])
+            assert not load.finish() and load.error.reason == "bad_index"
+        assert pool.equals(before)
 
 
 def test_a_load_does_not_wait_for_forward_work_queued_after_its_fence(gpu, pool, tier):
@@ -146,9 +197,9 @@ def test_a_compile_failure_falls_back_to_torch(gpu, pool, tier, monkeypatch, cap
     assert "[W]" in output and "the compiler's log" in output
 
 
-@pytest.mark.parametrize("is_tmpfs", [True, False])
-def test_running_out_of_pinned_memory_leaks_none(gpu, pool, monkeypatch, is_tmpfs):
-    fail_call(monkeypatch, gpu.cupy.runtime, "hostAlloc", 4)
+@pytest.mark.parametrize(("is_tmpfs", "call"), [(True, 1), (False, 2), (False, 3)])
+def test_running_out_of_pinned_memory_leaks_none(gpu, pool, monkeypatch, is_tmpfs, call):
+    fail_call(monkeypatch, gpu.cupy.runtime, "hostAlloc", call)
     tier = Tier(is_tmpfs=is_tmpfs)
     with closing(gpu.open([pool.layout], tier.host, 4)) as copier:
         assert copier.name == "torch"

@@ -85,10 +85,11 @@ def bytes_at(address: int, size_bytes: int) -> ByteArray:
 class Move:
     """Some pages of one pool, and where their parts lie in the host tier.
 
-    `indices` is a one-dimensional int32 or int64 tensor on the pool's device, with
-    `layout.page_size` slots per page. It must not change until the copy ends, which the copies in
-    `Fence.indices` guarantee. `offsets` is [pages, layout.parts]: bytes from the start of the host
-    tier, or -1 for a part to leave out.
+    `indices` is a one-dimensional int32 or int64 tensor with `layout.page_size` slots per page. It
+    is on the pool's device or on the CPU: leave it where it is, since a copy to the device would
+    allocate. It must not change until the copy ends, which the copies in `Fence.indices` guarantee.
+    `offsets` is [pages, layout.parts]: bytes from the start of the host tier, or -1 for a part to
+    leave out.
     """
 
     layout: PoolLayout

@@ -53,13 +53,16 @@ class Device:
                 driver.cuThreadExchangeStreamCaptureMode(mode)
 
     def fence(self, indices: Sequence[torch.Tensor]) -> Fence:
+        copies = tuple(tensor.clone() for tensor in indices)
         if self.api is None:
-            return Fence(tuple(tensor.clone() for tensor in indices))
-        copies = tuple(tensor.to(self.device, copy=True, non_blocking=True) for tensor in indices)
+            return Fence(copies)
         # The current stream produces the indices. The forward stream may still be writing the
         # pages to offload, or reading the slots to load on behalf of their previous owner.
         streams = (self.current_stream(), self.forward_stream)
         return Fence(copies, tuple(s.record_event() for s in streams if s is not None))
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        return bool(tensor.device == self.device)
 
     def current_stream(self) -> Any:
         return self.api.current_stream(self.device)
@@ -172,12 +175,12 @@ def check_shapes(move: Move) -> None:
         or offsets.shape[1:] != (layout.parts,)
         or indices.dtype not in (torch.int32, torch.int64)
         or indices.shape != (len(offsets) * layout.page_size,)
-        or indices.device != layout.device
+        or not (indices.is_cpu or indices.device == layout.device)
     ):
         raise TransferError(
             f"Pool {layout.name} needs int64 offsets [pages, {layout.parts}] and integer indices "
-            f"[pages * {layout.page_size}] on {layout.device}, not {offsets.dtype} {offsets.shape} "
-            f"and {indices.dtype} {tuple(indices.shape)} on {indices.device}",
+            f"[pages * {layout.page_size}] on {layout.device} or the CPU, not {offsets.dtype} "
+            f"{offsets.shape} and {indices.dtype} {tuple(indices.shape)} on {indices.device}",
             "bad_shape",
         )
 

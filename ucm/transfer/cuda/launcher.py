@@ -1,4 +1,11 @@
-"""Queues the kernels of one copy on a stream, behind its fence, with an event per layer group."""
+"""Queues the kernels of one copy on a stream, behind its fence, with an event per layer group.
+
+An illegal address would kill the CUDA context, and reading slot indices on the CPU would wait for
+the GPU. So the kernel `resolve` checks them first, and its result is a load's verdict. Then
+`scatter` loads or `gather` offloads, once the forward passes that may use the slots have ended.
+
+Starting a copy neither waits nor allocates, because CUDA stalls the device for an allocation.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +21,7 @@ import torch
 
 from ucm.transfer.base import Copy, Fence, TransferError
 from ucm.transfer.cuda.gpu import ENTRY_BYTES, THREADS, TILE_BYTES, Gpu, Pinned
-from ucm.transfer.device import as_transfer_error, bad_indices
+from ucm.transfer.device import as_transfer_error, bad_indices, page_numbers
 from ucm.transfer.layout import BUFFER_ROW_BYTES, Int64Array, PoolLayout
 
 Role = Literal["load", "offload"]
@@ -22,10 +29,9 @@ Role = Literal["load", "offload"]
 # does not queue behind an earlier load or the forward pass.
 _CHECKED_ON: dict[Role, str] = {"load": "verdict", "offload": "offload"}
 
-# Two batches may be loading under the overlap scheduler, beside an offload. Larger or more copies
-# than this allocate a workspace, which is kept.
-_WORKSPACES = 4
-_WORKSPACE_ENTRIES = 1 << 17
+# A copy takes a cell for each part of each page. With eight KV heads and pages of 64 tokens, this
+# is room for four million tokens in flight.
+_ARENA_CELLS = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -45,18 +51,49 @@ class Job:
     addresses: Int64Array
 
 
-class _Workspace:
-    """One copy's tables: pinned [address per part..., fault flag], and entries on the device."""
+class _Arena:
+    """The memory that workspaces are cut from. A cell is ENTRY_BYTES on the device and pinned."""
 
-    def __init__(self, gpu: Gpu, capacity: int) -> None:
-        self.capacity = capacity
+    def __init__(self, gpu: Gpu, cells: int) -> None:
         # Memory of a stream that never computes: torch may hand out a block that kernels queued
         # on its own stream are still using.
         with gpu.running_on(gpu.stream("tables")):
-            self.entries = torch.empty(capacity * ENTRY_BYTES, dtype=torch.uint8, device=gpu.device)
-        self.pinned = Pinned(gpu, (capacity + 1) * 8)
-        self.words = self.pinned.array.view(np.int64)
-        self.fault_address = self.pinned.device_address + capacity * 8
+            self.entries = torch.empty(cells * ENTRY_BYTES, dtype=torch.uint8, device=gpu.device)
+        self.pinned = Pinned(gpu, cells * ENTRY_BYTES)
+        self._taken = [(cells, cells)]  # (start, stop) in order, and the end as a last one
+
+    def take(self, cells: int) -> range | None:
+        """The first gap that is large enough."""
+        start = 0
+        for position, (taken_start, taken_stop) in enumerate(self._taken):
+            if taken_start - start >= cells:
+                self._taken.insert(position, (start, start + cells))
+                return range(start, start + cells)
+            start = taken_stop
+        return None
+
+    def give_back(self, cells: range) -> None:
+        self._taken.remove((cells.start, cells.stop))
+
+
+class _Workspace:
+    """One copy's cells: entries on the device, and pinned `words` that end with a fault flag."""
+
+    def __init__(self, arena: _Arena, cells: range) -> None:
+        self.arena, self.cells = arena, cells
+        start, stop = cells.start * ENTRY_BYTES, cells.stop * ENTRY_BYTES
+        self.entries_address = arena.entries.data_ptr() + start
+        self.fault_address = arena.pinned.device_address + stop - 8
+        self.words = arena.pinned.array[start:stop].view(np.int64)
+        self.words[-1] = 0
+        self._words_address = arena.pinned.device_address + start
+        self._used = 0
+
+    def put(self, words: Int64Array) -> int:
+        """Returns the address at which kernels find them."""
+        first, self._used = self._used, self._used + words.size
+        self.words[first : self._used] = words.reshape(-1)
+        return self._words_address + first * 8
 
 
 class Launch(Copy):
@@ -127,19 +164,13 @@ class Launcher:
         self._gpu = gpu
         self._lock = threading.RLock()
         self._active: set[Launch] = set()
-        self._free: list[_Workspace] = []
         self._closed = False
         self._streams = {role: gpu.stream(role) for role in ("load", "offload", "verdict")}
         with gpu.running_on(gpu.stream("tables")):
             self._tables = {
                 layout: torch.from_numpy(layout.table()).to(gpu.device) for layout in layouts
             }
-        try:
-            for _ in range(_WORKSPACES):
-                self._free.append(_Workspace(gpu, _WORKSPACE_ENTRIES))
-        except BaseException:
-            self.close()
-            raise
+        self._arenas = [_Arena(gpu, _ARENA_CELLS)]
 
     def start(
         self, role: Role, jobs: Sequence[Job], fence: Fence, groups: Sequence[range]
@@ -154,9 +185,9 @@ class Launcher:
             try:
                 self._enqueue(launch, role, fence, groups)
             except BaseException:
-                self._free.append(space)
                 self._streams[_CHECKED_ON[role]].synchronize()
                 self._streams[role].synchronize()
+                space.arena.give_back(space.cells)
                 raise
             self._active.add(launch)
         return launch
@@ -186,7 +217,6 @@ class Launcher:
     def _resolve(self, launch: Launch, stream: str) -> list[tuple[PoolLayout, int, int]]:
         """Queues the `resolve` kernels. Returns each pool with its entries' address and count."""
         space, used, pools = launch.space, 0, []
-        space.words[-1] = 0
         by_pool: dict[PoolLayout, list[Job]] = {}
         for job in launch.jobs:
             if job.addresses.size:
@@ -198,32 +228,34 @@ class Launcher:
                 used += job.addresses.size
             if (used - first) * (layout.part_bytes // TILE_BYTES + 1) >= 1 << 31:
                 raise TransferError(f"Pool {layout.name}: too many pages at once", "bad_shape")
-            pools.append((layout, space.entries.data_ptr() + first * ENTRY_BYTES, used - first))
+            pools.append((layout, space.entries_address + first * ENTRY_BYTES, used - first))
         return pools
 
     def _resolve_job(self, job: Job, space: _Workspace, first: int, stream: str) -> None:
         layout, indices, count = job.layout, job.indices, job.addresses.size
-        space.words[first : first + count] = job.addresses.reshape(-1)
+        if self._gpu.holds(indices):
+            slots = indices.data_ptr(), indices.element_size(), indices.stride(0), layout.page_size
+        else:  # Page numbers are the slots of a pool with pages of 1.
+            slots = space.put(page_numbers(layout, indices)), 8, 1, 1
         arguments = (
-            *(indices.data_ptr(), indices.element_size(), indices.stride(0)),
-            *(layout.page_size, layout.pages, layout.parts),
-            space.pinned.device_address + first * 8,
-            *(space.entries.data_ptr() + first * ENTRY_BYTES, count, space.fault_address),
+            *(*slots, layout.pages, layout.parts, space.put(job.addresses)),
+            *(space.entries_address + first * ENTRY_BYTES, count, space.fault_address),
         )
         self._gpu.launch("resolve", -(-count // THREADS), arguments, stream)
 
-    def _take_workspace(self, entries: int) -> _Workspace:
-        fitting = [space for space in self._free if space.capacity >= entries]
-        if not fitting:
-            return _Workspace(self._gpu, max(_WORKSPACE_ENTRIES, 1 << entries.bit_length()))
-        space = min(fitting, key=lambda space: space.capacity)
-        self._free.remove(space)
-        return space
+    def _take_workspace(self, parts: int) -> _Workspace:
+        """A part's two words are its address and at most one page number. The flag takes a cell."""
+        while True:
+            for arena in self._arenas:
+                if cells := arena.take(parts + 1):
+                    return _Workspace(arena, cells)
+            # Only tiny pages fill an arena. One stall then costs less than recomputing the hit.
+            self._arenas.append(_Arena(self._gpu, max(_ARENA_CELLS, 1 << parts.bit_length())))
 
     def _release(self, launch: Launch) -> None:
         with self._lock:
             self._active.remove(launch)
-            self._free.append(launch.space)
+            launch.space.arena.give_back(launch.space.cells)
 
     def close(self) -> None:
         """Wait for every copy, then free the pinned memory."""
@@ -232,5 +264,5 @@ class Launcher:
             active = list(self._active)
         for launch in active:
             launch.finish()
-        while self._free:
-            self._free.pop().pinned.free()
+        while self._arenas:
+            self._arenas.pop().pinned.free()
