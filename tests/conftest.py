@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.clock import settable_clock
 from tests.support.server import Server
 
 SETTINGS = ("UCM_", "UC_LOGGER_", "UNIFIEDCACHE_", "ENABLE_UCM_PATCH")
@@ -68,6 +69,13 @@ def pytest_testnodedown(node):
 def pytest_terminal_summary(terminalreporter):
     if Server.started:
         terminalreporter.write_line(f"servers started: {Server.started}")
+
+
+@pytest.fixture
+def clock():
+    """The store's time of day, which the test can move for itself and the processes it starts."""
+    with settable_clock() as settable:
+        yield settable
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,7 @@
 add_library(ucm_store STATIC
-  disk.cpp disk_upkeep.cpp eraser.cpp files.cpp format.cpp hash.cpp hash_avx2.cpp held_pages.cpp
+  clock.cpp disk.cpp disk_upkeep.cpp eraser.cpp files.cpp format.cpp hash.cpp hash_avx2.cpp held_pages.cpp
   host.cpp inspect.cpp local_tiers.cpp staging.cpp survey.cpp table.cpp table_declines.cpp
-  table_handover.cpp
+  pin_budget.cpp table_handover.cpp
   table_lives.cpp table_recovery.cpp table_slabs.cpp upgrade.cpp watch.cpp workers.cpp write_behind.cpp)
 ucm_strict(ucm_store)
 target_include_directories(ucm_store SYSTEM PRIVATE "${xxhash_dir}")

@@ -4,19 +4,18 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <chrono>
 #include <cstdint>
 #include <span>
 #include <string>
 #include <system_error>
 #include <utility>
 
+#include "store/clock.h"
+
 namespace ucm {
 
 constexpr uint32_t kNone = 0xFFFFFFFFu;
 constexpr uint64_t kAlignment = 4096;
-constexpr int64_t kMillisecond = 1'000'000;
-constexpr uint64_t kSecondUs = 1'000'000;
 
 constexpr uint64_t align_up(uint64_t value, uint64_t unit = kAlignment) {
   return (value + unit - 1) / unit * unit;
@@ -25,13 +24,6 @@ constexpr uint64_t align_up(uint64_t value, uint64_t unit = kAlignment) {
 // `count` set bits, from bit `first`.
 constexpr uint64_t bit_run(uint32_t first, uint32_t count) {
   return (count >= 64 ? ~0ull : (1ull << count) - 1) << first;
-}
-
-inline int64_t now_ns() { return std::chrono::steady_clock::now().time_since_epoch().count(); }
-
-inline uint64_t wall_us() {
-  const auto since = std::chrono::system_clock::now().time_since_epoch();
-  return std::chrono::duration_cast<std::chrono::microseconds>(since).count();
 }
 
 [[noreturn]] inline void throw_errno(const std::string& what, int code = errno) {

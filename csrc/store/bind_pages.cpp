@@ -199,9 +199,21 @@ void bind_pages(nb::module_& m) {
       .def("ready", [](const Reservation& r) { return ready_offsets(r.pins, r.claims.size()); })
       .def("abort", &Reservation::abort);
 
+  nb::enum_<Outcome>(m, "Outcome", nb::is_arithmetic())
+      .value("GIVEN_UP", Outcome::kGivenUp)
+      .value("TIMEOUT", Outcome::kTimeout)
+      .value("PENDING", Outcome::kPending)
+      .value("SLOWER", Outcome::kSlower)
+      .value("IO_ERROR", Outcome::kIoError)
+      .value("CORRUPT", Outcome::kCorrupt)
+      .value("ABANDONED", Outcome::kAbandoned)
+      .value("EVICTED", Outcome::kEvicted)
+      .value("NO_ROOM", Outcome::kNoRoom)
+      .value("WHOLE", Outcome::kWhole);
+
   nb::class_<Staging>(m, "Staging")
       .def("done", &Staging::done)
-      .def_prop_ro("shortfall", [](const Staging& s) { return static_cast<int>(s.shortfall()); })
+      .def_prop_ro("outcome", &Staging::outcome)
       .def(
           "await_reads",
           [](Staging& s, double timeout_s) { return s.await_reads(timeout_s * 1e9); }, NoGil())

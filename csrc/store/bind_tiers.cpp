@@ -1,6 +1,7 @@
 // Bindings for opening, watching and inspecting the tiers.
 #include "store/bind.h"
 #include "store/inspect.h"
+#include "store/pin_budget.h"
 #include "store/upgrade.h"
 
 namespace ucm {
@@ -54,12 +55,6 @@ void bind_table(nb::module_& m) {
       .def("share_ownership", &Table::share_ownership)
       .def_prop_ro("owners", [](const Table& t) { return std::popcount(t.header().owners.load()); })
       .def_prop_ro("healthy", [](const Table& t) { return t.header().sick_owners == 0; })
-      .def("set_sick",
-           [](Table& t, bool sick) {
-             std::atomic<uint64_t>& all = t.header().sick_owners;
-             return (sick ? all.fetch_or(1ull << t.owner())
-                          : all.fetch_and(~(1ull << t.owner()))) != 0;
-           })
       .def("numbers",
            [](const Table& t) {
              return std::map<std::string, uint64_t>{{"capacity_bytes", t.capacity_bytes()},
@@ -151,6 +146,31 @@ void bind_eraser(nb::module_& m) {
       .def("close", &Eraser::close, NoGil());
 }
 
+void bind_budget(nb::module_& m) {
+  using Charge = PinBudget::Charge;
+  using Budget = Handle<PinBudget>;
+  nb::class_<Charge>(m, "Charge")
+      .def_prop_rw("size_bytes", &Charge::bytes, &Charge::resize)
+      .def("release", [](Charge& charge) { charge.resize(0); });
+
+  nb::class_<Budget>(m, "PinBudget")
+      .def("__init__",
+           [](Budget* self, HostHandle& h) {
+             const std::shared_ptr<Table> table(h.tier, &h.tier->table);
+             new (self) Budget{std::make_shared<PinBudget>(table)};
+           })
+      .def(
+          "charge",
+          [](Budget& b, uint64_t bytes, bool force) { return b.tier->charge(bytes, force); },
+          nb::arg("size_bytes"), nb::arg("force") = false)
+      .def_prop_rw(
+          "group", [](Budget& b) { return b.tier->group; },
+          [](Budget& b, uint32_t group) { b.tier->group = group; })
+      .def_prop_ro("used_bytes", [](Budget& b) { return b.tier->used_bytes(); })
+      .def_prop_ro("limit_bytes", [](Budget& b) { return b.tier->limit_bytes(); })
+      .def("close", [](Budget& b) { b.tier->close(); });
+}
+
 // What both tiers offer.
 template <class T>
 void bind_erasing(nb::class_<Handle<T>> tier) {
@@ -174,6 +194,7 @@ void bind_erasing(nb::class_<Handle<T>> tier) {
 void bind_tiers(nb::module_& m) {
   bind_table(m);
   bind_eraser(m);
+  bind_budget(m);
   m.def("upgrade_index", &upgrade_index, NoGil());
   nb::class_<Usage>(m, "Usage")
       .def_ro("namespaces", &Usage::namespaces)
@@ -249,6 +270,7 @@ void bind_tiers(nb::module_& m) {
       .def_prop_ro("writes_on", [](DiskHandle& d) { return d.tier->writes_on.load(); })
       .def_prop_ro("reads_on", [](DiskHandle& d) { return d.tier->reads_on.load(); })
       .def_prop_ro("last_error", [](DiskHandle& d) { return d.tier->last_error.load(); })
+      .def_prop_ro("began_outage", [](DiskHandle& d) { return d.tier->began_outage.load(); })
       .def_prop_ro("direct", [](DiskHandle& d) { return d.tier->direct(); })
       .def_prop_ro("oldest_io_s", [](DiskHandle& d) { return d.tier->oldest_io_ns() / 1e9; })
       .def(
@@ -256,6 +278,7 @@ void bind_tiers(nb::module_& m) {
       .def("switch_off", [](DiskHandle& d, int error) { d.tier->switch_off(error, true); })
       .def(
           "probe", [](DiskHandle& d) { return d.tier->probe(); }, NoGil())
+      .def("stop", [](DiskHandle& d) { d.tier->stop(); })
       .def("resume", [](DiskHandle& d) { d.tier->resume(); }, NoGil());
 }
 
@@ -271,6 +294,9 @@ NB_MODULE(_core, m) {
                       nanobind::make_tuple(error.code().value(), error.what()).ptr());
     }
   });
+  m.def("now", [] { return ucm::wall_us() / 1e6; });
+  m.def("follow_clock", &ucm::follow_clock, nanobind::arg().none());
+  if (const char* path = std::getenv("UCM_TEST_CLOCK")) ucm::follow_clock(path);
   ucm::bind_tiers(m);
   ucm::bind_pages(m);
   ucm::bind_watch(m);

@@ -85,6 +85,18 @@ void DiskTier::locate(const Kind& kind, std::span<const Key> keys, Tier* tiers) 
   }
 }
 
+std::vector<std::optional<Life>> DiskTier::lives(const Kind& kind, std::span<const Key> keys) {
+  std::vector<std::optional<Life>> found(keys.size());
+  std::vector<uint32_t> ids(keys.size());
+  const Table::Lock lock(table);
+  if (!lock) return found;
+  table.find_all(kind, keys, ids.data());
+  for (size_t i = 0; i < keys.size(); ++i) {
+    if (ids[i] != kNone && table.entry(ids[i]).ready != 0) found[i] = table.life(ids[i]);
+  }
+  return found;
+}
+
 DiskTier::Slot DiskTier::pin(const Kind& kind, Key key) {
   const Table::Lock lock(table);
   const uint32_t id = lock ? table.find(kind, key) : kNone;
@@ -93,11 +105,10 @@ DiskTier::Slot DiskTier::pin(const Kind& kind, Key key) {
   return {table, id, false};
 }
 
-ReadResult DiskTier::read(const Kind& kind, Key key, uint32_t first, uint32_t count,
-                          std::byte* to) {
-  if (!reads_on) return ReadResult::kIoError;
+Outcome DiskTier::read(const Kind& kind, Key key, uint32_t first, uint32_t count, std::byte* to) {
+  if (!reads_on) return Outcome::kIoError;
   const Slot slot = pin(kind, key);
-  if (!slot) return ReadResult::kGone;
+  if (!slot) return Outcome::kEvicted;
   const Entry& entry = table.entry(slot.id);
   const Slab& slab = table.slab(entry.slab);
   const uint64_t stride = kind.shape.stride();
@@ -119,13 +130,13 @@ ReadResult DiskTier::read(const Kind& kind, Key key, uint32_t first, uint32_t co
   if (sound) {
     read_errors_in_a_row_ = 0;
     table.counters.read_bytes += uint64_t{count} * kind.shape.part_bytes;
-    return ReadResult::kOk;
+    return Outcome::kWhole;
   }
   ++table.counters.errors;
   if (error == 0 || error == ENOENT || error == ENODATA) {
     ++table.counters.corrupt;
     forget(slot);
-    return ReadResult::kCorrupt;
+    return Outcome::kCorrupt;
   }
   // A single error drops its page. Several in a row point to the disk, so the pages are kept.
   constexpr int kSickAfter = 3;
@@ -134,7 +145,7 @@ ReadResult DiskTier::read(const Kind& kind, Key key, uint32_t first, uint32_t co
   } else if (error == EIO) {
     forget(slot);
   }
-  return ReadResult::kIoError;
+  return Outcome::kIoError;
 }
 
 // Keeps the writes of any 24 hours within the budget. Pages that were never hit may use only half
@@ -239,13 +250,13 @@ void DiskTier::catch_up_label(uint32_t id, Key key, Label written) {
   } while (put_label(id, key, written) == 0);
 }
 
-int DiskTier::write_slot(const Slot& claimed, const Record& record, const std::byte* data) {
+int DiskTier::write_slot(const Slot& claimed, const Record& record, const std::byte* data,
+                         Watched& watched) {
   const uint32_t id = claimed.id;
   const uint32_t slot = table.entry(id).slot;
   const Slab& slab = table.slab(table.entry(id).slab);
   const uint64_t slot_bytes = slab.file.shape.slot_bytes();
   const int folder = folders_[slab.folder].get();
-  Watched watched(*this);
   // Whoever writes first makes the files; doing so twice is harmless.
   const auto grow = [](int fd, uint64_t bytes) {
     return file_size(fd) < bytes ? reserve_space(fd, bytes) : 0;
@@ -265,7 +276,11 @@ int DiskTier::write_slot(const Slot& claimed, const Record& record, const std::b
 
 void DiskTier::write(const Slot& slot, Record record, const std::byte* data) {
   const Shape shape = table.kind_of(slot.id).shape;
-  const int error = write_slot(slot, record, data);
+  int error;
+  {
+    Watched watched(*this);
+    if ((error = write_slot(slot, record, data, watched)) != 0) switch_off(error, false);
+  }
   table.settle(slot.id, shape.all_parts(), error == 0 ? shape.all_parts() : 0);
   if (error == 0) {
     table.counters.written_bytes += uint64_t{shape.part_bytes} * shape.parts;
@@ -273,7 +288,6 @@ void DiskTier::write(const Slot& slot, Record record, const std::byte* data) {
   }
   ++table.counters.errors;
   table.count_dropped(Drop::kTierOff, 1);
-  switch_off(error, false);
   const Table::Lock lock(table);
   if (lock) table.discard(slot.id);
 }
@@ -335,12 +349,19 @@ bool DiskTier::delete_dead_slabs(Patience patience) {
 }
 
 void DiskTier::switch_off(int error, bool reads_too) {
+  std::lock_guard guard(io_mutex_);
+  failed_ns_ = now_ns();
   last_error = error;
-  writes_on = false;
   if (reads_too) reads_on = false;
+  if (writes_on && table.is_owner())
+    began_outage = table.header().sick_owners.fetch_or(1ull << table.owner()) == 0;
+  writes_on = false;
 }
 
 int DiskTier::probe() {
+  if (std::lock_guard guard(io_mutex_);
+      io_started_ns_.upper_bound(failed_ns_) != io_started_ns_.begin())
+    return EBUSY;
   const Mapping buffer(-1, 2 * kAlignment);
   std::byte* const written = buffer.data();
   std::byte* const read_back = written + kAlignment;
@@ -371,9 +392,17 @@ int DiskTier::probe() {
 }
 
 void DiskTier::resume() {
+  std::lock_guard guard(io_mutex_);
   read_errors_in_a_row_ = 0;
   last_error = 0;
   reads_on = writes_on = true;
+  if (table.is_owner()) table.header().sick_owners &= ~(1ull << table.owner());
+}
+
+void DiskTier::stop() {
+  std::lock_guard guard(io_mutex_);
+  reads_on = writes_on = false;
+  if (table.is_owner()) table.header().sick_owners &= ~(1ull << table.owner());
 }
 
 int64_t DiskTier::oldest_io_ns() {

@@ -7,11 +7,10 @@
 #include <set>
 
 #include "store/eraser.h"
+#include "store/outcome.h"
 #include "store/survey.h"
 
 namespace ucm {
-
-enum class ReadResult : uint8_t { kOk, kGone, kCorrupt, kIoError };
 
 // These return 0 or an errno. A null record erases the slot's.
 int write_record(int folder, const SlabFile& file, uint32_t slot, const Record* record);
@@ -52,8 +51,10 @@ class DiskTier : public Erasable {
 
   // Sets kDisk where `tiers` says kAbsent and the page is here.
   void locate(const Kind& kind, std::span<const Key> keys, Tier* tiers);
+  // The life of each page that can be read.
+  std::vector<std::optional<Life>> lives(const Kind& kind, std::span<const Key> keys);
   // Reads and checks `count` parts from `first` into a slot in RAM. Drops the page if it is bad.
-  ReadResult read(const Kind& kind, Key key, uint32_t first, uint32_t count, std::byte* slot);
+  Outcome read(const Kind& kind, Key key, uint32_t first, uint32_t count, std::byte* slot);
 
   // Finds the page's slot, and counts a hit if `used`. If there is none, `may_write` claims one.
   // It waits for the index's lock for as long as writes are on.
@@ -72,16 +73,21 @@ class DiskTier : public Erasable {
   // Takes a page out of the index. The caller erases its record.
   void drop(const Kind& kind, Key key);
 
-  // Health, for this process. Errors switch the tier off; only `resume` switches it on.
+  // Health, for this process. Errors switch the tier off; only `resume` switches it on. The index
+  // notes both at once, so the host's outage lasts from the first error to the last `resume`.
   void switch_off(int error, bool reads_too);
-  // Writes, reads back and deletes a file in each folder. Returns 0 or an errno.
+  // Writes, reads back and deletes a file in each folder. Returns 0 or an errno. It is EBUSY while
+  // an access from before the last error is under way, since that one may still fail.
   int probe();
   void resume();
+  // Switches the tier off for good, and takes no more part in an outage.
+  void stop();
   int64_t oldest_io_ns();
   bool direct() const { return direct_; }
 
   Table table;
   std::atomic<bool> reads_on{true}, writes_on{true};
+  std::atomic<bool> began_outage{false};  // no other process was off when this one went off
   std::atomic<int> last_error{0};
 
  private:
@@ -93,14 +99,16 @@ class DiskTier : public Erasable {
   int put_record(uint32_t id, const Record* record);
   int put_label(uint32_t id, Key key, const Label& label);
   void catch_up_label(uint32_t id, Key key, Label written);
-  int write_slot(const Slot& claimed, const Record& record, const std::byte* data);
+  int write_slot(const Slot& claimed, const Record& record, const std::byte* data,
+                 Watched& watched);
   void forget(const Slot& slot);
   bool delete_dead_slabs(Patience patience = {});
 
   std::vector<Fd> folders_;
   std::atomic<bool> direct_;
   std::atomic<int> read_errors_in_a_row_{0};
-  std::mutex io_mutex_;
+  std::mutex io_mutex_;  // also for switching off and on
+  int64_t failed_ns_ = 0;
   std::multiset<int64_t> io_started_ns_;
 };
 

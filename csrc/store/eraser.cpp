@@ -50,11 +50,11 @@ void Eraser::upkeep(Table& table, Erasable& bytes, int64_t budget_ns) {
   });
   // A sweep reads the whole index, so sweeps are spaced to take a fiftieth of the time at most.
   constexpr int64_t kShortestNs = 500 * kMillisecond, kLongestNs = 600'000 * kMillisecond;
-  const int64_t started = now_ns();
-  const bool is_due = static_cast<uint64_t>(header.next_sweep_ns - started) > kLongestNs;
+  const int64_t started = now_ns(), uptime = uptime_ns();
+  const bool is_due = static_cast<uint64_t>(header.next_sweep_ns - uptime) > kLongestNs;
   if (is_due && (retires || has_deadlines)) {
     eraser.sweep();
-    header.next_sweep_ns = started + std::clamp(50 * (now_ns() - started), kShortestNs, kLongestNs);
+    header.next_sweep_ns = uptime + std::clamp(50 * (now_ns() - started), kShortestNs, kLongestNs);
   }
   if (header.erasing > 0 || retires || eraser.scrubs_) eraser.erase(budget_ns);
 }
@@ -195,7 +195,7 @@ uint64_t Eraser::erase(int64_t budget_ns) {
   while (unseen > 0 && header_.erasing > 0) {
     std::vector<uint32_t> ids;
     uint64_t bytes = 0;
-    const uint64_t now = now_ns();
+    const uint64_t now = uptime_ns();
     table_.in_steps(timeout_ns_, [&] {
       if (header_.erase_cursor >= header_.entries_touched) header_.erase_cursor = 0;
       const uint32_t id = header_.erase_cursor++;

@@ -192,7 +192,16 @@ void Reservation::take_pages() {
   const uint64_t now_us = wall_us();
   // What a lower tier still holds after a clear was not cleared, so any request may stage it.
   const bool is_dated = origin_ == Tier::kHost && pages.asked_us != 0;
-  is_barred = table.is_barred(kind.space, pages.label.tenant, is_dated ? pages.asked_us : now_us);
+  const auto tenant_of = [&](size_t page) {
+    const bool is_known = inherited[page] && inherited[page]->label.tenant != 0;
+    return is_known ? inherited[page]->label.tenant : pages.label.tenant;
+  };
+  if (inherited.empty()) {
+    is_barred = table.is_barred(kind.space, pages.label.tenant, is_dated ? pages.asked_us : now_us);
+  }
+  for (size_t page = 0; page < inherited.size() && !is_barred; ++page) {
+    is_barred = inherited[page] && table.is_barred(kind.space, tenant_of(page), inherited_us);
+  }
   if (is_barred) return;
   // A request waits for staged pages, so those find room whatever their tenant holds.
   const auto limited_tenant =
@@ -215,9 +224,10 @@ void Reservation::take_pages() {
   bool is_repeat = false;
   for (uint32_t parent = anchor; held < claims.size(); ++held) {
     uint32_t& id = pins.ids[held];
+    bool is_new = false;
     if (id == kNone) {
       id = table.find(kind, pages.keys[held]);  // a key may repeat within a batch
-      const bool is_new = id == kNone;
+      is_new = id == kNone;
       is_repeat =
           is_new && may_decline_ && table.was_declined_since(pages.keys[held], pages.asked_us);
       if (is_new && !is_repeat)
@@ -228,7 +238,13 @@ void Reservation::take_pages() {
     } else if (parent != kNone) {
       table.policy().adopt(id, parent);
     }
-    if (table.entry(id).state == EntryState::kLive) table.note_use(id, pages.label, now_us);
+    if (table.entry(id).state == EntryState::kLive && inherited.empty()) {
+      table.note_use(id, pages.label, now_us);
+    } else if (table.entry(id).state == EntryState::kLive) {
+      Life life = is_new ? inherited[held].value_or(Life{{}, now_us}) : table.life(id);
+      if (life.label.tenant == 0) life.label.tenant = tenant_of(held);
+      is_new ? table.inherit(id, life) : table.set_life(id, life);
+    }
     claims[held] = table.claim(id, pages.shelf.parts());
     if (claims[held] != 0) table.entry(id).origin = origin_;
     if (pages.shelf.chained) parent = id;

@@ -101,6 +101,9 @@ class Reservation {
 
   Pins pins;
   std::vector<uint64_t> claims;
+  // For pages that are read from the SSD: their lives there, as they were at `inherited_us`.
+  std::vector<std::optional<Life>> inherited;
+  uint64_t inherited_us = 0;
   size_t held = 0;
   Drop shortfall = Drop::kNoRoom;  // why the other pages are not held
   bool is_barred = false;          // by a clear

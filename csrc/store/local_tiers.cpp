@@ -24,7 +24,7 @@ LocalTiers::Disk LocalTiers::disk() {
 }
 
 void LocalTiers::set_disk(std::shared_ptr<DiskTier> tier) {
-  drop_queued_writes();
+  if (const auto writes = disk().writes) writes->drop_queued(true);
   Disk next{tier, tier ? std::make_shared<WriteBehind>(host, tier) : nullptr};
   std::lock_guard guard(disk_mutex_);
   std::swap(disk_, next);
@@ -133,7 +133,7 @@ bool LocalTiers::flush(int64_t timeout_ns) {
 }
 
 void LocalTiers::drop_queued_writes() {
-  if (const auto writes = disk().writes) writes->drop_queued();
+  if (const auto writes = disk().writes) writes->drop_queued(false);
 }
 
 }  // namespace ucm

@@ -31,6 +31,7 @@ class LocalTiers {
 
   // Waits for write-behind. False if some is left at the timeout.
   bool flush(int64_t timeout_ns);
+  // Does nothing while writes are on.
   void drop_queued_writes();
 
   const std::shared_ptr<HostTier> host;

@@ -9,6 +9,7 @@ namespace ucm {
 struct Staging::Job {
   struct Read {
     Key key;
+    bool has_life;  // a page is never read without the label that it has on the SSD
     uint32_t id, first, count;
   };
 
@@ -31,14 +32,14 @@ struct Staging::Job {
 
   std::atomic<size_t> next{0};
   std::atomic<size_t> outstanding{1};  // the reads, and planning until it has ended
-  std::atomic<Shortfall> shortfall{Shortfall::kNothing};
+  std::atomic<Outcome> outcome{Outcome::kWhole};
   std::atomic<int64_t> ended_ns{0};
   std::condition_variable finished;
 
-  void note(Shortfall reason) {
+  void note(Outcome reason) {
     // A bad part drops its page, whose other parts are then gone: keep the more telling reason.
-    Shortfall known = shortfall;
-    while (known < reason && !shortfall.compare_exchange_weak(known, reason)) {
+    Outcome known = outcome;
+    while (reason < known && !outcome.compare_exchange_weak(known, reason)) {
     }
   }
 
@@ -46,11 +47,15 @@ struct Staging::Job {
   size_t plan(size_t threads) {
     std::lock_guard guard(mutex);
     if (std::exchange(planned, true)) return 0;
-    if (!reservation.extend()) note(Shortfall::kNoRoom);
+    const std::vector<Key>& keys = reservation.pins.pages.keys;
+    reservation.inherited_us = wall_us();
+    if (disk) reservation.inherited = disk->lives(kind, keys);
+    reservation.inherited.resize(keys.size());
+    if (!reservation.extend()) note(Outcome::kNoRoom);
     const uint64_t stride = kind.shape.stride();
     uint64_t parts_left = 0;
     for (const uint64_t parts : reservation.claims) parts_left += std::popcount(parts);
-    if (disk) disk->table.load().unread_bytes += parts_left * stride;
+    if (disk) disk->table.load().awaited += parts_left * stride;
     const Pins& pins = reservation.pins;
     for (size_t page = 0; page < reservation.held; ++page) {
       for (uint64_t parts = std::exchange(reservation.claims[page], 0); parts != 0;) {
@@ -64,7 +69,8 @@ struct Staging::Job {
         parts_left -= count;
         parts &= ~bit_run(first, count);
         host->table.pin_again(pins.ids[page]);
-        reads.push_back({pins.pages.keys[page], pins.ids[page], first, count});
+        reads.push_back({pins.pages.keys[page], reservation.inherited[page].has_value(),
+                         pins.ids[page], first, count});
       }
     }
     ended = std::make_unique<std::atomic<bool>[]>(reads.size());
@@ -76,20 +82,18 @@ struct Staging::Job {
     const Read& read = reads[index];
     const uint64_t parts = bit_run(read.first, read.count);
     host->table.settle(read.id, parts, sound ? parts : 0);
-    if (disk) disk->table.load().unread_bytes -= read.count * kind.shape.stride();
+    if (disk) disk->table.load().awaited -= read.count * kind.shape.stride();
     ended[index] = true;
   }
 
   void run() {
     for (size_t index; (index = next++) < reads.size();) {
       const Read& read = reads[index];
-      const ReadResult result =
-          disk ? disk->read(kind, read.key, read.first, read.count, host->slot(read.id))
-               : ReadResult::kIoError;
-      if (result == ReadResult::kGone) note(Shortfall::kGone);
-      if (result == ReadResult::kCorrupt) note(Shortfall::kCorrupt);
-      if (result == ReadResult::kIoError) note(Shortfall::kIoError);
-      end(index, result == ReadResult::kOk);
+      Outcome result = disk ? Outcome::kEvicted : Outcome::kIoError;
+      if (read.has_life)
+        result = disk->read(kind, read.key, read.first, read.count, host->slot(read.id));
+      note(result);
+      end(index, result == Outcome::kWhole);
       discard_empty(host->table, {&read.id, 1});
       host->table.unpin({&read.id, 1});
       ended_ns = now_ns();
@@ -111,7 +115,7 @@ Staging::Staging(std::shared_ptr<HostTier> host, std::shared_ptr<DiskTier> disk,
     if (reads > 0) job->run();
   };
   if (readers->submit(start)) return;
-  job_->note(Shortfall::kIoError);
+  job_->note(Outcome::kIoError);
   cancel(false);
 }
 
@@ -127,7 +131,7 @@ bool Staging::done() {
     if (entry.state == EntryState::kLive && missing == 0) continue;
     if (entry.state == EntryState::kLive && (missing & ~claimed) == 0) return false;
     // Unless this job's own read failed, whoever was filling the page gave up or died.
-    if (job_->shortfall <= Shortfall::kNoRoom) job_->note(Shortfall::kAbandoned);
+    if (job_->outcome >= Outcome::kNoRoom) job_->note(Outcome::kAbandoned);
     break;
   }
   return true;
@@ -141,7 +145,7 @@ bool Staging::await_reads(int64_t timeout_ns) {
   return true;
 }
 
-Shortfall Staging::shortfall() const { return job_->shortfall; }
+Outcome Staging::outcome() const { return job_->outcome; }
 
 int64_t Staging::ended_ns() const { return job_->ended_ns; }
 

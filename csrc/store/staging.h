@@ -6,9 +6,6 @@
 
 namespace ucm {
 
-// Why staging fell short.
-enum class Shortfall : uint8_t { kNothing, kNoRoom, kGone, kCorrupt, kIoError, kAbandoned };
-
 class Staging {
  public:
   // Only wakes a reading thread. That thread also makes the room, since evicting takes time.
@@ -21,7 +18,7 @@ class Staging {
   bool done();
   // Sleeps until this job's own reads have ended. False if they had already.
   bool await_reads(int64_t timeout_ns);
-  Shortfall shortfall() const;
+  Outcome outcome() const;
   // When the latest of this job's own reads ended, on the monotonic clock, or 0.
   int64_t ended_ns() const;
   // Stops reading. Slots with a read under way stay owned until it returns; `stalled` also hides

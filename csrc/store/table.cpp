@@ -125,7 +125,7 @@ bool Table::take_place(Role role) {
   for (uint32_t owner = 0; owner < kMaxOwners; ++owner) {
     if (header_->owners >> owner & 1 || !locks_.try_lock(kFirstOwnerByte + owner)) continue;
     owner_ = owner;
-    load().pinned_pages = load().held_bytes = load().queued_pages = load().unread_bytes = 0;
+    load().pinned_pages = load().held_bytes = load().queued_pages = load().awaited = 0;
     header_->owners |= 1ull << owner_;
     return true;
   }

@@ -81,6 +81,8 @@ class Table {
   Entry& entry(uint32_t id) const { return entries_[id]; }
   Slab& slab(uint32_t index) const { return slabs_[index]; }
   uint32_t owner() const { return owner_; }
+  // False for a guest, and in a forked child.
+  bool is_owner() const { return owner_ != kNone && locks_.is_open(); }
   // While the returned descriptor is open in any process, this owner does not count as dead.
   int share_ownership() { return locks_.share(kFirstOwnerByte + owner_); }
   bool has_parts(uint32_t id, uint64_t parts) const { return (entry(id).ready & parts) == parts; }
@@ -143,6 +145,8 @@ class Table {
   // The page is written or hit at `now_us`. It takes from `wished` what its label lacks, and a
   // later time to be kept until if the share of kept pages allows.
   void note_use(uint32_t id, const Label& wished, uint64_t now_us);
+  // Gives a new page the life of its copy in another tier. It is kept only if the share allows.
+  void inherit(uint32_t id, Life life);
   // kEvicted or kExpired if that is remembered of the page, or else kDiscarded.
   Departure departure(Key key) const;
   // Whether a clear forbids a request that arrived at `asked_us` to store such a page.

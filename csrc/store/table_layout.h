@@ -146,7 +146,13 @@ struct alignas(32) Load {
   std::atomic<uint64_t> pinned_pages;
   std::atomic<uint64_t> held_bytes;    // RAM only: what its queued writes keep from eviction
   std::atomic<uint64_t> queued_pages;  // SSD only: new pages that it has yet to write
-  std::atomic<uint64_t> unread_bytes;  // SSD only: what its requests are waiting for
+  std::atomic<uint64_t> awaited;       // SSD: the bytes that its requests wait for. RAM: a Charged
+};
+
+// What one owner has charged to the PinBudget.
+struct Charged {
+  uint32_t group;
+  uint32_t blocks;  // of kAlignment bytes
 };
 
 // The first page that the policy kept out of a prefix.

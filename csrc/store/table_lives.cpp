@@ -36,6 +36,11 @@ void Table::note_use(uint32_t id, const Label& wished, uint64_t now_us) {
   set_life(id, {next, now_us});
 }
 
+void Table::inherit(uint32_t id, Life life) {
+  if (!fits_keep_share(1, kind_of(id).shape.slot_bytes())) life.label.keep_until_s = 0;
+  set_life(id, life);
+}
+
 // Both the TTL under which the page was last used and this process's own apply.
 bool Table::has_expired(uint32_t id, uint64_t now_us) const {
   const auto outlived = [&](uint32_t ttl_s) {

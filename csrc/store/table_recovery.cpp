@@ -17,7 +17,7 @@ void Table::doom(uint32_t id, int64_t rest_ns) {
     leave(id, EntryState::kDoomed, Departure::kDiscarded);
     push(header_->doomed_head, id);
   }
-  entries_[id].key.low = now_ns() + rest_ns;
+  entries_[id].key.low = uptime_ns() + rest_ns;
 }
 
 bool Table::free_next_doomed(uint32_t& passed, uint64_t now) {
@@ -30,7 +30,8 @@ bool Table::free_next_doomed(uint32_t& passed, uint64_t now) {
 
 void Table::maintain(Patience patience) {
   if (dead_owners() != 0) bury_owners(patience);
-  in_steps(patience, [&, passed = kNone]() mutable { return free_next_doomed(passed, now_ns()); });
+  in_steps(patience,
+           [&, passed = kNone]() mutable { return free_next_doomed(passed, uptime_ns()); });
 }
 
 // Exact with the lock, and otherwise a hint.

@@ -57,7 +57,7 @@ uint32_t Table::find_slot(const Policy::Offer& offer, std::optional<uint64_t> te
   if (!can_ever_fit) return kNone;
   // The doomed slots beyond the first few are left to `maintain`.
   if (own.free_head == kNone && header_->doomed_head != kNone) {
-    const uint64_t now = now_ns();
+    const uint64_t now = uptime_ns();
     uint32_t passed = kNone;
     for (int left = 32; left > 0 && free_next_doomed(passed, now);) --left;
   }

@@ -54,7 +54,7 @@ void WriteBehind::push(Pins pins, bool used) {
   }
   const bool no_thread = running_ == 0;
   lock.unlock();
-  if (no_thread) drop_queued();
+  if (no_thread) drop_queued(true);
 }
 
 // The caller holds the queue's mutex.
@@ -86,8 +86,10 @@ void WriteBehind::finish(const Item& item) {
   --new_pages_;
 }
 
-void WriteBehind::drop_queued() {
+void WriteBehind::drop_queued(bool even_if_on) {
   std::lock_guard guard(queue_mutex_);
+  // Under the mutex, or it could drop pages that were queued after the tier came back.
+  if (disk_->writes_on && !even_if_on) return;
   while (const auto item = pop()) {
     disk_->table.count_dropped(Drop::kTierOff, !item->used);
     finish(*item);
@@ -96,7 +98,7 @@ void WriteBehind::drop_queued() {
 
 void WriteBehind::run() {
   for (;;) {
-    if (!disk_->writes_on) drop_queued();
+    if (!disk_->writes_on) drop_queued(false);
     std::unique_lock turn(turn_mutex_);
     std::unique_lock lock(queue_mutex_);
     auto item = pop();
@@ -162,7 +164,7 @@ void WriteBehind::yield_to_reads() {
     const int64_t last_read = header.last_read_ns;
     const int64_t now = now_ns();
     if (static_cast<uint64_t>(now - last_read) > kReaderStoppedNs ||
-        disk_->table.total(&Load::unread_bytes) < kNeedsBandwidthBytes) {
+        disk_->table.total(&Load::awaited) < kNeedsBandwidthBytes) {
       return;
     }
     ++disk_->table.counters.yields;

@@ -17,8 +17,8 @@ class WriteBehind : public std::enable_shared_from_this<WriteBehind> {
   // on and as far as half of the tier allows; an unpinned page is written if it is still there.
   // With `used`, the SSD tier's policy hears of a hit.
   void push(Pins pins, bool used);
-  // Gives up what has not been started.
-  void drop_queued();
+  // Gives up what has not been started, if writes are off.
+  void drop_queued(bool even_if_on);
   // Pages queued or being written.
   uint64_t backlog() const { return new_pages_ + used_pages_; }
   // Whether pages of this size would overrun the pinned share, though a short wait would avoid it.

@@ -51,9 +51,7 @@ def assert_works_again(server):
 def assert_one_outage(server):
     server.log.wait_text("SSD tier is on again")
     assert_works_again(server)
-    # vLLM's scheduler may notice its own failed write only after the worker has recovered.
-    most = 2 if isinstance(server, VllmServer) else 1
-    assert 1 <= server.log.text.count("SSD tier is off") <= most
+    assert server.log.text.count("SSD tier is off") == 1
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """Expiry, keeping and tenants' shares, in real tiers."""
 
-import time
-
 import pytest
 
 from tests.support.remains import files_holding
@@ -93,11 +91,12 @@ def test_wishes_beyond_the_share_are_ignored_and_counted(open_store):
     assert put(shelf, DOCUMENT)
 
 
-def test_keeping_ends_when_its_time_is_up(open_store):
+def test_keeping_ends_when_its_time_is_up(open_store, clock):
     store = open_store(**SMALL)
     shelf = store.shelf("model", FORMAT)
-    put(shelf, DOCUMENT, label=Label(ALICE.tenant, keep_s=0.5))
+    put(shelf, DOCUMENT, label=Label(ALICE.tenant, keep_s=3600))
     assert store.flush(20)
+    clock.advance(3601)
     eventually(lambda: not any(tier.kept_bytes for tier in store.stats().values()))
     flood(shelf, times=2)
     assert sum(restore(shelf, DOCUMENT)[0]) < len(DOCUMENT)
@@ -113,44 +112,44 @@ def test_another_model_takes_slabs_that_hold_no_kept_page(open_store):
     assert restore(after_losing_ram(store, open_store, **SMALL), DOCUMENT)[0].disk == len(DOCUMENT)
 
 
-def test_an_expired_page_misses_and_is_erased_even_if_kept(open_store, host, disk):
-    store = open_store(ttl_s=1)
+def test_an_expired_page_misses_and_is_erased_even_if_kept(open_store, host, disk, clock):
+    store = open_store(ttl_s=1800)
     shelf = store.shelf("model", FORMAT)
     put(shelf, DOCUMENT, label=Label(ALICE.tenant, keep_s=3600))
     assert store.flush(20)
-    time.sleep(1)
+    clock.advance(1800)
     assert sum(restore(shelf, DOCUMENT)[0]) == 0
     assert shelf.departure(DOCUMENT[:1]) == "expired"
     eventually(lambda: not files_holding(shelf, DOCUMENT, host, disk))
     assert put(shelf, DOCUMENT) and store.flush(20) and shelf.departure(DOCUMENT) == ""
 
 
-def test_pages_expire_without_anyone_asking_for_them(open_store, host, disk):
-    shelf = open_store(ttl_s=1).shelf("model", FORMAT)
+def test_pages_expire_without_anyone_asking_for_them(open_store, host, disk, clock):
+    shelf = open_store(ttl_s=1800).shelf("model", FORMAT)
     put(shelf, DOCUMENT)
-    assert shelf.store.flush(20)
+    assert shelf.store.flush(20) and files_holding(shelf, DOCUMENT, host, disk)
+    clock.advance(1800)
     eventually(lambda: not files_holding(shelf, DOCUMENT, host, disk))
 
 
-def test_a_hit_renews_a_page_in_both_tiers(open_store):
+def test_a_hit_renews_a_page_in_both_tiers(open_store, clock):
     store = open_store(ttl_s=3600)
     shelf, idle = store.shelf("model", FORMAT), chain("idle", 5)
     put(shelf, DOCUMENT), put(shelf, idle)
     assert store.flush(20)
-    time.sleep(0.01)
-    between = time.time()
+    clock.advance(1800)
     restore(shelf, DOCUMENT)
     store.close()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(time, "time", lambda: between + 60)
-        assert admin.clear(store.options, older_than_s=60) == admin.Cleared(5, 5, False)
+    assert admin.clear(store.options, older_than_s=900) == admin.Cleared(5, 5, False)
 
 
-@pytest.mark.parametrize(("before", "after"), [(1, None), (None, 1)])
-def test_a_restart_with_another_ttl_brings_nothing_back(open_store, host, disk, before, after):
+@pytest.mark.parametrize(("before", "after"), [(1800, None), (None, 1800)])
+def test_a_restart_with_another_ttl_brings_nothing_back(
+    open_store, host, disk, clock, before, after
+):
     with open_store(ttl_s=before) as store:
         put(store.shelf("model", FORMAT), DOCUMENT)
-    time.sleep(1)
+    clock.advance(1800)
     shelf = open_store(ttl_s=after).shelf("model", FORMAT)
     assert shelf.locate(DOCUMENT).tolist() == [Tier.ABSENT] * len(DOCUMENT)
     eventually(lambda: not files_holding(shelf, DOCUMENT, host, disk))

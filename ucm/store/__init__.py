@@ -10,6 +10,7 @@ import pkgutil
 # Inside a checkout, the C++ module may exist only in the installed copy of this package.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from ucm.store._core import Charge, PinBudget, now
 from ucm.store.fetch import Query, Reach, Staging
 from ucm.store.labels import Label
 from ucm.store.namespaces import NamespaceInfo
@@ -19,12 +20,14 @@ from ucm.store.store import Store
 from ucm.store.tiers import Outcome, Tier, TierCounts, TierStats
 
 __all__ = [
+    "Charge",
     "Hit",
     "Label",
     "NamespaceInfo",
     "Need",
     "Outcome",
     "PageFormat",
+    "PinBudget",
     "Query",
     "Reach",
     "Reservation",
@@ -36,4 +39,5 @@ __all__ = [
     "Tier",
     "TierCounts",
     "TierStats",
+    "now",
 ]

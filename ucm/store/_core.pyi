@@ -1,10 +1,26 @@
 from collections.abc import Sequence
+from enum import IntEnum
 
 import numpy as np
 from numpy.typing import NDArray
 
 SCRATCH_BYTES: int
 MAX_FOLDERS: int
+
+def now() -> float: ...
+def follow_clock(path: str | None, /) -> None: ...
+
+class Outcome(IntEnum):
+    GIVEN_UP = 0
+    TIMEOUT = 1
+    PENDING = 2
+    SLOWER = 3
+    IO_ERROR = 4
+    CORRUPT = 5
+    ABANDONED = 6
+    EVICTED = 7
+    NO_ROOM = 8
+    WHOLE = 9
 
 class Geometry:
     capacity_bytes: int
@@ -44,8 +60,6 @@ class Table:
     @staticmethod
     def in_use(folder: int, name: str, /) -> bool: ...
     def share_ownership(self) -> int: ...
-    def set_sick(self, sick: bool, /) -> bool:
-        """Returns whether any owner was sick before."""
     def numbers(self) -> dict[str, int]: ...
     def dropped(self) -> dict[str, int]: ...
     def take_unreported(self) -> dict[str, int]: ...
@@ -101,10 +115,23 @@ class HostTier:
     def upkeep(self, budget_s: float, /) -> None: ...
     def check(self, begin: int, end: int, repair: bool, /) -> Checked: ...
 
+class Charge:
+    size_bytes: int
+    def release(self) -> None: ...
+
+class PinBudget:
+    group: int
+    used_bytes: int
+    limit_bytes: int
+    def __init__(self, host: HostTier, /) -> None: ...
+    def charge(self, size_bytes: int, force: bool = False) -> Charge | None: ...
+    def close(self) -> None: ...
+
 class DiskTier:
     table: Table
     writes_on: bool
     reads_on: bool
+    began_outage: bool
     last_error: int
     direct: bool
     oldest_io_s: float
@@ -116,6 +143,7 @@ class DiskTier:
     def upkeep(self, budget_s: float, /) -> None: ...
     def switch_off(self, error: int, /) -> None: ...
     def probe(self) -> int: ...
+    def stop(self) -> None: ...
     def resume(self) -> None: ...
 
 class Keys:
@@ -159,7 +187,7 @@ class Reservation:
     def abort(self) -> None: ...
 
 class Staging:
-    shortfall: int
+    outcome: Outcome
     ended_ns: int
     def done(self) -> bool: ...
     def await_reads(self, timeout_s: float, /) -> bool: ...

@@ -235,7 +235,7 @@ def _native(selection: Selection) -> _core.Selection:
     if selection.tenant is not None:
         chosen.tenant = selection.tenant
     if selection.older_than_s is not None:
-        chosen.used_before_us = max(int((time.time() - selection.older_than_s) * 1e6), 0)
+        chosen.used_before_us = max(int((_core.now() - selection.older_than_s) * 1e6), 0)
     return chosen
 
 

@@ -3,6 +3,9 @@
 Pages do not pass through here: native threads write them after a commit, and `fetch` reads them.
 Upkeep that touches the disk runs on the tier's own thread, which may hang along with the disk.
 `watch` does no I/O, so another thread can call it to notice that.
+
+Each process switches the tier off and on for itself, but an outage is the host's. The first process
+to fail warns, and says that the tier is on again only when the last one has recovered.
 """
 
 from __future__ import annotations
@@ -101,6 +104,9 @@ class DiskTier:
         if not tier.writes_on:
             self._local.drop_queued_writes()
             self._report_error(tier)
+        with self._health.changed:
+            if self.healthy and tier.table.healthy:
+                self._health.switch_on()
         corrupt = tier.table.corrupt_reads
         if corrupt > self._corrupt_reads:
             logger.warning_limit(
@@ -145,7 +151,7 @@ class DiskTier:
             except (OSError, StoreError) as error:
                 logger.debug("The SSD tier's upkeep failed: %s", error)
         if self._attachment:
-            self._attachment.tier.table.set_sick(False)
+            self._attachment.tier.stop()
         self._detach()
 
     def _refusal(self, error: Exception) -> Exception:
@@ -179,7 +185,6 @@ class DiskTier:
         attachment, self._attachment = self._attachment, None
         if attachment is None:
             return
-        attachment.tier.switch_off(errno.ECANCELED)
         self._local.drop_queued_writes()
         while not self._local.flush(1.0):
             pass  # keep the folders while a write is stalled; `close` does not wait for that
@@ -193,7 +198,9 @@ class DiskTier:
     def _tend(self) -> None:
         if self._attachment and self._attachment.vanished():
             # The mark stays in the old index, so that the other processes do not warn again.
-            self._switch_off("its folder was deleted")
+            with self._health.changed:
+                self._attachment.tier.switch_off(errno.ENOENT)
+                self._switch_off("its folder was deleted")
             self._detach()
         if self._health.take_probe():
             self._probe()
@@ -212,13 +219,12 @@ class DiskTier:
             self._attach()
         assert self._attachment is not None
         tier = self._attachment.tier
-        if tier.oldest_io_s > self._options.stall_timeout_s or tier.probe() != 0:
+        if tier.probe() != 0:
             return
         self._fit_free_space(self._attachment)
         with self._health.changed:
             tier.resume()
-            tier.table.set_sick(False)
-            self._health.switch_on()
+            self._health.switch_on(ends_outage=tier.table.healthy)
 
     def _fit_free_space(self, attachment: DiskAttachment) -> None:
         """Stops growth short of filling a file system, which the rest of the host needs too."""
@@ -255,17 +261,13 @@ class DiskTier:
                 )
 
     def _report_error(self, tier: _core.DiskTier) -> None:
-        if not self.healthy:
-            return
-        if tier.last_error == errno.ETIMEDOUT:
-            self._switch_off(f"an access has taken over {self._options.stall_timeout_s:g} s")
-        elif not tier.writes_on:
-            what = "a write failed" if tier.reads_on else "reads fail"
-            self._switch_off(f"{what}: {os.strerror(tier.last_error or errno.EIO)}")
+        with self._health.changed:
+            if tier.last_error == errno.ETIMEDOUT:
+                self._switch_off(f"an access has taken over {self._options.stall_timeout_s:g} s")
+            elif tier.last_error:
+                what = "a write failed" if tier.reads_on else "reads fail"
+                self._switch_off(f"{what}: {os.strerror(tier.last_error)}")
 
     def _switch_off(self, cause: str) -> None:
-        with self._health.changed:
-            if self.healthy:
-                # Of all the processes that share the tier, only the first to notice warns.
-                tier = self.core
-                self._health.switch_off(cause, warn=not (tier and tier.table.set_sick(True)))
+        tier = self.core
+        self._health.switch_off(cause, warn=tier is None or tier.began_outage)

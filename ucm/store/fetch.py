@@ -162,7 +162,7 @@ class DiskTransfer:
     def outcome(self) -> Outcome:
         if self._is_expired:
             return Outcome.TIMEOUT
-        return min(_NATIVE_OUTCOMES[job.shortfall] for job in self._jobs)
+        return min(job.outcome for job in self._jobs)
 
     def done(self) -> bool:
         if not all(job.done() for job in self._jobs):
@@ -184,12 +184,6 @@ class DiskTransfer:
     def release(self) -> None:
         for job in self._jobs:
             job.release()
-
-
-_NATIVE_OUTCOMES = (
-    *(Outcome.WHOLE, Outcome.NO_ROOM, Outcome.EVICTED),
-    *(Outcome.CORRUPT, Outcome.IO_ERROR, Outcome.ABANDONED),
-)
 
 
 class TierRead(NamedTuple):

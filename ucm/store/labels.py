@@ -5,8 +5,9 @@ from __future__ import annotations
 import hashlib
 import math
 import re
-import time
 from dataclasses import dataclass
+
+from ucm.store import _core
 
 UNKNOWN_TENANT = 0  # of pages that 0.1.0 stored, or a program that gave no label
 DEFAULT_TENANT = 1  # of requests without a salt
@@ -44,8 +45,8 @@ def tenant_named(name: str) -> int:
 class Label:
     """What a request says about the pages that it stores or hits.
 
-    `asked_at` is the `time.time()` at which the request arrived, or 0 for now. `keep_s` counts from
-    then, and a request that arrived before a clear ended stores nothing that the clear was about.
+    `asked_at` is the `now()` at which the request arrived, or 0 for now. `keep_s` counts from then,
+    and a request that arrived before a clear ended stores nothing that the clear was about.
     """
 
     tenant: int = UNKNOWN_TENANT
@@ -56,7 +57,7 @@ class Label:
         """The tenant, the second until which to keep, and the microsecond of arrival."""
         keep_until_s = 0
         if self.keep_s > 0:
-            keep_until_s = math.ceil((self.asked_at or time.time()) + min(self.keep_s, MAX_KEEP_S))
+            keep_until_s = math.ceil((self.asked_at or _core.now()) + min(self.keep_s, MAX_KEEP_S))
         return self.tenant, keep_until_s, int(self.asked_at * 1e6)
 
 

@@ -66,6 +66,7 @@ class Store:
             ) from error
         self._host.table.set_rules(*options.rules)
         self._local: _core.LocalTiers | None = _core.LocalTiers(self._host, options.io_threads)
+        self.pin_budget = _core.PinBudget(self._host)
         self._map_memory()
         self._own_index_inode = self._index_inode()
         self._watcher.start()
@@ -222,6 +223,7 @@ class Store:
         for tier in reversed(self._lower().values()):
             tier.close(max(deadline - time.monotonic(), _STOP_TIMEOUT_S))
         self._erase()
+        self.pin_budget.close()
         self._local = self._disk = self.remote = None
         del self.memory, self._host, self._folder
 

@@ -11,6 +11,7 @@ from enum import IntEnum
 from typing import NamedTuple, TypeVar
 
 from ucm.logger import init_logger
+from ucm.store._core import Outcome as Outcome
 
 logger = init_logger(__name__)
 
@@ -26,21 +27,6 @@ class Tier(IntEnum):
     HOST = 1
     DISK = 2
     REMOTE = 3
-
-
-class Outcome(IntEnum):
-    """How the reading of a prefix ended. Of several outcomes, the lowest counts."""
-
-    GIVEN_UP = 0
-    TIMEOUT = 1
-    PENDING = 2
-    SLOWER = 3
-    IO_ERROR = 4
-    CORRUPT = 5
-    ABANDONED = 6
-    EVICTED = 7
-    NO_ROOM = 8
-    WHOLE = 9
 
 
 def reason_of(outcome: Outcome) -> str:
@@ -125,7 +111,8 @@ class Health:
         with self.changed:
             if not self.is_on:
                 return
-            self.is_on, self._warned = False, warn
+            self.is_on = False
+            self._warned |= warn
             self.outages += 1
             # A tier that passes its probe and fails again at once is probed less and less often.
             relapse = time.monotonic() - self._recovered_at < self._interval_s
@@ -142,12 +129,14 @@ class Health:
                 )
             self.changed.notify_all()
 
-    def switch_on(self) -> None:
+    def switch_on(self, *, ends_outage: bool = True) -> None:
+        """An outage goes on while others that share the tier are off. Call again when it ends."""
         with self.changed:
             if not self.is_on:
                 self.is_on, self._recovered_at = True, time.monotonic()
-                if self._warned:
-                    logger.info("%s %s", self._name, self._recovery)
+            if ends_outage and self._warned:
+                self._warned = False
+                logger.info("%s %s", self._name, self._recovery)
             self.changed.notify_all()
 
     def take_probe(self) -> bool:

@@ -1,5 +1,6 @@
 """A damaged or sick SSD costs hits, never a wrong byte, and the tier recovers."""
 
+import errno
 import fcntl
 
 import pytest
@@ -86,6 +87,46 @@ def test_failed_writes_are_counted_and_resume(preloaded, open_store, disk, mode,
     eventually(lambda: on_ssd_only(shelf, new) or restore(shelf, new)[0] == (0, 50, 0))
     output = capsys.readouterr().out
     assert (output.count("SSD tier is off"), output.count("on again")) == (1, 1)
+
+
+@pytest.mark.parametrize("held_back", ["watch", "_probe"])
+def test_an_outage_lasts_until_the_last_store_is_back(
+    preloaded, open_store, disk, monkeypatch, capsys, held_back
+):
+    """As with vLLM's scheduler and worker, one of which notices or recovers after the other."""
+    if not preloaded:
+        return
+    reader, writer, old = open_store(), open_store(), chain("old", 30)
+    shelf = writer.shelf("model", FORMAT)
+    on_ssd_only(shelf, old)
+    with monkeypatch.context() as patch:
+        patch.setattr(writer._disk, held_back, lambda: None)
+        with faults.injected(disk, "failing"):
+            assert restore(reader.shelf("model", FORMAT), old)[1].reason == "io_error"
+            assert put(shelf, chain("lost", 5)) and writer.flush(20)
+            eventually(lambda: not reader._disk.healthy)
+        eventually(lambda: reader._disk.healthy)
+        reader._disk.watch()
+        output = [capsys.readouterr().out]
+        assert "on again" not in output[0] and not healthy(reader)
+    eventually(lambda: output.append(capsys.readouterr().out) or "on again" in "".join(output))
+    on_ssd_only(shelf, chain("new", 5))
+    assert restore(shelf, chain("new", 5))[0] == (0, 5, 0)
+    output = "".join(output) + capsys.readouterr().out
+    assert (output.count("SSD tier is off"), output.count("on again")) == (1, 1)
+
+
+def test_a_probe_waits_for_a_write_that_may_still_fail(preloaded, open_store, disk):
+    if not preloaded:
+        return
+    store = open_store(probe_interval_s=3600)
+    tier = store._disk.core
+    with faults.injected(disk, "stalled-writes"):
+        assert put(store.shelf("model", FORMAT), chain("a", 1))
+        eventually(lambda: tier.oldest_io_s > 0)
+        tier.switch_off(errno.EIO)
+        assert tier.probe() == errno.EBUSY
+    assert store.flush(20) and tier.probe() == 0
 
 
 def test_a_failing_disk_keeps_its_pages(preloaded, open_store, disk):
