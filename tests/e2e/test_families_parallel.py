@@ -14,10 +14,10 @@ TOKENS, RESTORED = 200, 192
 AS_ON_A_GPU = """
 def register():
     from sglang.srt.model_executor import model_runner
-    from ucm.integration.sglang.pools import parts
+    from ucm.integration.sglang.pools import describe
 
     model_runner.adjust_config_with_unaligned_cpu_tp = lambda config, *_: config
-    parts._spare_ranks_repeat_a_head = lambda: True
+    describe._spare_ranks_repeat_a_head = lambda: True
 """
 
 

@@ -164,7 +164,6 @@ def test_default_page_size(new_server, version):
         "--chunked-prefill-size -1": 64,
         f"--model-path {models.short_conv()}": 1,
         f"--model-path {models.sliding_window()}": 64,
-        f"--model-path {models.sliding_window(layer_types=['sliding_attention'] * 4)}": 1,
     }
     assert resolve(new_server, list(expected), version=version) == expected
 

@@ -20,12 +20,13 @@ PYTHONS = {"SGLang": sys.executable, "vLLM": VLLM.python}
 OFFLINE = {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
 
 
-def try_recipes(engine, gpu, names):
+def try_recipes(engine, gpu, recipes):
     """Yields a `Result` for each of these recipes, as it comes."""
     read_end, write_end = os.pipe()
-    command = [PYTHONS[engine], "-m", "tests.recipes.runner", str(write_end), engine, gpu, *names]
+    command = [PYTHONS[engine], "-m", "tests.recipes.runner", str(write_end), engine, gpu]
+    command += map(json.dumps, recipes)
     env = processes.base_environment(None) | OFFLINE
-    left = list(names)
+    left = [recipe.name for recipe in recipes]
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         options = {"cwd": ROOT, "env": env, "stdout": log, "stderr": log, "pass_fds": [write_end]}
         with subprocess.Popen(command, **options), open(read_end) as results:
@@ -52,8 +53,8 @@ def main():
     others = {key: cell for key, cell in documented.items() if not is_chosen(*key)}
     found = {}
     for engine, gpu in support_page.COLUMNS:
-        names = [each.name for each in recipes_of(engine, gpu) if is_chosen(each.name, engine, gpu)]
-        for result in try_recipes(engine, gpu, names) if names else ():
+        chosen = [each for each in recipes_of(engine, gpu) if is_chosen(each.name, engine, gpu)]
+        for result in try_recipes(engine, gpu, chosen) if chosen else ():
             print(result, flush=True)
             found[result.name, engine, gpu] = support_page.cell_of(result)
     if not found:

@@ -1,6 +1,6 @@
 """Tries recipes under one engine on one pretended GPU, and writes each result as a line of JSON.
 
-    python -m tests.recipes.runner RESULT_FD ENGINE GPU NAME...
+    python -m tests.recipes.runner RESULT_FD ENGINE GPU RECIPE_AS_JSON...
 
 The engine is imported once, and each launch runs in a fork, because both engines keep their
 configuration in global variables.
@@ -15,7 +15,7 @@ import traceback
 from pathlib import Path
 
 from tests.recipes import models, support_page
-from tests.recipes.recipe import Launch, Refused, Result, engine_module, recipes_of
+from tests.recipes.recipe import Launch, Recipe, Refused, Result, engine_module
 
 LAUNCH_LIMIT_S = 600
 
@@ -24,14 +24,13 @@ class Failed(Exception):
     pass
 
 
-def main(result_fd, engine, gpu, *names):
+def main(result_fd, engine, gpu, *recipes):
     launcher = engine_module(engine, "launch")
     launcher.prepare(gpu)
     with open(int(result_fd), "w") as results:
-        for recipe in recipes_of(engine, gpu):
-            if recipe.name in names:
-                result = Result(recipe.name, engine, gpu, *try_recipe(engine, launcher, recipe))
-                print(json.dumps(result), file=results, flush=True)
+        for recipe in (Recipe(*json.loads(text)) for text in recipes):
+            result = Result(recipe.name, engine, gpu, *try_recipe(engine, launcher, recipe))
+            print(json.dumps(result), file=results, flush=True)
 
 
 def try_recipe(engine, launcher, recipe):
@@ -41,8 +40,8 @@ def try_recipe(engine, launcher, recipe):
         variables = {"UCM_HOST_PATH": f"{temporary}/ram", "UCM_DISK_SIZE": "0"}
         variables |= recipe.variables or {}
         try:
-            plain = launch_in_fork(launcher, recipe, folder, variables)
             ours = launch_in_fork(launcher, recipe, folder, variables | {"ENABLE_UCM_PATCH": "1"})
+            plain = launch_in_fork(launcher, recipe, folder, variables)
         except Refused as error:
             return "refused", str(error)
         except Failed as error:

@@ -7,6 +7,7 @@ MTP = (
     "--speculative-num-draft-tokens 4"
 )
 NO_PREFIX_CACHE = "--disable-radix-cache"
+LARGE_PAGES = {"UCM_HOST_SIZE": "3.5GiB"}  # The small RAM tier of the others holds too few.
 
 RECIPES = [
     Recipe("DeepSeek-V3", "--tp 8"),
@@ -25,7 +26,7 @@ RECIPES = [
     Recipe("GLM-5.2", f"--tp 8 {MTP} --mem-fraction-static 0.8", "MTP"),
     Recipe("gpt-oss-120b", "--tp 8"),
     Recipe("Kimi-K2.5", "--tp 8"),
-    Recipe("Kimi-K3", "--tp 8"),
+    Recipe("Kimi-K3", "--tp 8", variables=LARGE_PAGES),
     Recipe("Kimi-K3", "--tp 8 --dcp-size 8", "context parallelism", gpus=("B200",)),
     Recipe("Llama 3.1 70B", "--tp 8"),
     Recipe("Llama 3.1 70B", "--tp 8 --kv-cache-dtype nvfp4", "NVFP4 KV", gpus=("B200",)),
@@ -37,6 +38,14 @@ RECIPES = [
     Recipe("Nemotron 3 Super", f"--tp 4 {MTP} {NO_PREFIX_CACHE}", "no prefix cache"),
     Recipe("Qwen3-235B", "--tp 8 --ep 2"),
     Recipe("Qwen3.5-397B", "--tp 8"),
-    Recipe("Qwen3.5-397B", f"--tp 8 {MTP} --mamba-radix-cache-strategy extra_buffer", "MTP"),
+    Recipe(
+        "Qwen3.5-397B",
+        f"--tp 8 {MTP} --mamba-radix-cache-strategy extra_buffer",
+        "MTP",
+        variables=LARGE_PAGES,
+    ),
     Recipe("Qwen3.5-397B", f"--tp 8 {NO_PREFIX_CACHE}", "no prefix cache"),
 ]
+
+# What `make test` tries. SGLang plans each of these in another way than most models.
+QUICK = ("B200", ["GLM-5.2 with MTP", "MiniMax-M3", "Qwen3.5-397B"])

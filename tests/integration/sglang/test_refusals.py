@@ -7,7 +7,7 @@ from sglang.srt.runtime_context import get_context
 
 from tests.support import models
 from ucm.integration.sglang.length_limit import length_limit
-from ucm.integration.sglang.pools import UnsupportedPool
+from ucm.integration.sglang.pools.base import UnsupportedPool
 from ucm.integration.sglang.refusals import option_problem
 from ucm.integration.sglang.slot_state import captures
 

@@ -7,6 +7,8 @@ loads.
 from __future__ import annotations
 
 import functools
+import importlib.util
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +16,7 @@ from ucm.config import SettingsError, load_settings
 from ucm.integration.patching import wrap
 from ucm.integration.plugin import LINKER_CLASS, LINKER_MODULE, SWITCH, Refusal, is_switched_on
 from ucm.integration.sglang import compat, patches
-from ucm.integration.sglang.refusals import names_ucm, option_problem
+from ucm.integration.sglang.refusals import WITHOUT_UCM, names_ucm, option_problem
 
 DEFAULT_PAGE_SIZE = 64
 _PAGED_TREE_BACKENDS = ("flashinfer", "fa3", "triton")
@@ -108,7 +110,7 @@ def _check_settings(options: Any) -> None:
 
 
 def _check_resolved(args: Any) -> None:
-    _refuse(option_problem(_resolved(args), given=args))
+    _refuse(option_problem(_resolved(args), given=args) or _pool_problem(_resolved(args)))
     # If patching fails in the launcher, the user sees one message instead of one from each rank.
     patches.install()
 
@@ -124,22 +126,61 @@ def _refuse(problem: str | None) -> None:
         raise Refusal(problem)
 
 
+def _pool_problem(view: Any) -> str | None:
+    """Foresees a KV pool that ucm cannot restore. SGLang builds it only after the weights load."""
+    if _option(view, "enable_int8_mamba_checkpoint") and _option(view, "uses_mamba_radix_cache"):
+        what, way_out = "--enable-int8-mamba-checkpoint keeps state aside", "Drop the flag"
+    elif _has_only_window_layers(view):
+        what = "this model, or a stage of it, keeps KV for sliding windows alone"
+        way_out = "Add --disable-hybrid-swa-memory"
+    elif kind := _unknown_sparse_attention(view):
+        what, way_out = f"this model keeps index keys for {kind}", "Upgrade ucm"
+    else:
+        return None
+    return f"{what}, which ucm cannot restore. {way_out}, or {WITHOUT_UCM}."
+
+
+def _unknown_sparse_attention(view: Any) -> str | None:
+    from sglang.srt.arg_groups.overrides import model_config_of
+    from sglang.srt.layers.attention.qsa.config import parse_qsa_profile
+
+    config = model_config_of(view).hf_config
+    if parse_qsa_profile(config) is not None:
+        return "QSA"
+    if importlib.util.find_spec("sglang.srt.configs.nemotron_shortcut"):  # since SGLang 1.0
+        from sglang.srt.configs.nemotron_shortcut import sdsa_index_head_dim
+
+        return None if sdsa_index_head_dim(config) is None else "SDSA"
+    return None
+
+
 def _page_size_default(original: Callable[[Any], dict[str, Any]], view: Any) -> dict[str, Any]:
     chosen = original(view)
-    if chosen == {"page_size": 1} and names_ucm(view):
-        return {"page_size": default_page_size(view)}
+    if names_ucm(view) and (chosen == {"page_size": 1} or _fell_back_to_triton(view)):
+        wanted = view._server_args.page_size or DEFAULT_PAGE_SIZE
+        return {"page_size": _allowed_page_size(view, wanted)}
     return chosen
 
 
-def default_page_size(view: Any) -> int:
-    """The largest page size up to 64 that SGLang's other choices allow."""
+def _fell_back_to_triton(view: Any) -> bool:
+    """On Blackwell, SGLang gives some recurrent models Triton attention and pages of one token.
+
+    It does so whatever --page-size says, before it has chosen how to cache their state. Only one
+    of those ways needs such pages.
+    """
+    is_recurrent = _option(view, "uses_mamba_radix_cache")
+    return bool(is_recurrent and view.attention_backend == "triton" and view.page_size == 1)
+
+
+def _allowed_page_size(view: Any, wanted: int) -> int:
+    """The largest divisor of `wanted` that SGLang's other choices allow."""
     option = functools.partial(_option, view)
     if option("uses_mamba_radix_cache") and option("mamba_radix_cache_strategy") == "no_buffer":
         return 1
     if option("speculative_algorithm") and not _drafts_allow_pages(view):
         return 1
     # Prefill and decode servers must agree, and the other side may not have ucm.
-    if option("disaggregation_mode") not in (None, "null") or _has_only_window_layers(view):
+    if option("disaggregation_mode") not in (None, "null"):
         return 1
     # SGLang divides the chunk among attention replicas only after choosing the page size.
     legacy_replicas = option("dp_size") if option("enable_dp_attention") else 1
@@ -147,19 +188,15 @@ def default_page_size(view: Any) -> int:
     multiples = [(option("chunked_prefill_size") or 0) // replicas]
     if option("uses_mamba_radix_cache"):
         multiples.append(option("mamba_track_interval"))
-    size = DEFAULT_PAGE_SIZE
-    while any(multiple and multiple > 0 and multiple % size for multiple in multiples):
-        size //= 2
-    return size
+    return math.gcd(wanted, *(max(multiple or 0, 0) for multiple in multiples))
 
 
 def _has_only_window_layers(view: Any) -> bool:
-    """SGLang's allocator for such a model, or such a stage of a pipeline, asserts pages of 1."""
     from sglang.srt.arg_groups.overrides import model_config_of
     from sglang.srt.distributed.utils import get_pp_indices
 
     config, stages = model_config_of(view), _option(view, "pp_size") or 1
-    if not (config.is_hybrid_swa and hasattr(config, "full_attention_layer_ids")):
+    if not config.swa_attention_layer_ids:  # SGLang lists them if they have a pool of their own.
         return False
     full = set(config.full_attention_layer_ids or ())
     if stages == 1:

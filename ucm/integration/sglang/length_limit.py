@@ -16,7 +16,7 @@ from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.runtime_context import get_memory
 
 from ucm.identity.length_rule import LengthRule, length_rule
-from ucm.integration.sglang.pools import UnsupportedPool
+from ucm.integration.sglang.pools.base import UnsupportedPool
 
 # These model classes run transformers' RoPE, or a copy of it.
 _GROWING_DYNAMIC_ROPE = ("Transformers", "Gemma3For")

@@ -46,14 +46,16 @@ def install() -> None:
         raise Refusal(problem)
     from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
     from sglang.srt.managers.scheduler import Scheduler
-    from sglang.srt.mem_cache import registry
+    from sglang.srt.mem_cache import kv_cache_configurator, registry
     from sglang.srt.mem_cache.unified_cache.unified_cache_linker import (
         UnifiedCacheLinkerWrapper as Wrapper,
     )
     from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache as Tree
 
     from ucm.integration.sglang import identity, loading, token_ids
+    from ucm.integration.sglang.pools.describe import plan_as_without_linker
 
+    wrap(kv_cache_configurator, "_should_elide_dsa_index_k", plan_as_without_linker)
     wrap(registry, "default_radix_cache_factory", _make_tree)
     wrap(Scheduler, "init_tp_model_worker", loading.load_weights)
     wrap(Scheduler, "flush_cache", _flush_cache)

@@ -23,7 +23,8 @@ from ucm.integration.sglang.length_limit import LengthLimit, length_limit
 from ucm.integration.sglang.matches import HEALTH_CHECK
 from ucm.integration.sglang.pipeline.admission import PipelineAdmission
 from ucm.integration.sglang.pipeline.stages import stage_ingredients, uneven_stages
-from ucm.integration.sglang.pools import PoolSet, UnsupportedPool, describe_pools
+from ucm.integration.sglang.pools.base import PoolSet, UnsupportedPool
+from ucm.integration.sglang.pools.describe import describe_pools
 from ucm.integration.sglang.ranks import Replica, current_ranks
 from ucm.integration.sglang.refusals import option_problem
 from ucm.integration.sglang.slot_state.captures import Captures, find_captures

@@ -12,6 +12,7 @@ from unittest import mock
 
 import torch
 from sglang.srt.configs.mamba_utils import Mamba2CacheParams, Mamba2StateDType, Mamba2StateShape
+from sglang.srt.layers.quantization.fp4_kv_cache_quant_method import get_kv_cache_quant_method
 from sglang.srt.mem_cache import memory_pool
 from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator
 from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
@@ -20,10 +21,12 @@ from sglang.srt.mem_cache.minimax_m3_nvfp4_pool import MiniMaxM3Nvfp4KVPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
-from ucm.integration.sglang.pools import Topology, describe_pools
+from ucm.cache.parts import Topology
+from ucm.integration.sglang.pools.describe import describe_pools
 
 PAGES = 12
 HEADS = 4
+FP8, FP4 = torch.float8_e4m3fn, torch.float4_e2m1fn_x2
 CPU = {"device": "cpu", "enable_memory_saver": False}
 BEFORE_1_0 = "max_context_len" in inspect.signature(memory_pool.ReqToTokenPool).parameters
 
@@ -113,11 +116,13 @@ def pieces_of(pool, at=None, heads=0, source="kv"):
 
     def rows(name):
         tensors = getattr(pool, name, None)
-        return pool.page_size if tensors and tensors[0].dim() == 3 else 1
+        return pool.page_size if tensors and tensors[0].dim() <= 3 else 1
 
     by_head = ("k_buffer", "v_buffer", "k_scale_buffer", "v_scale_buffer")
+    by_head += ("native_k_scale_buffer", "native_v_scale_buffer")
     pieces = [piece for name in by_head if heads for piece in listed(name, rows(name), True)]
     pieces += listed("kv_buffer", pool.page_size) + listed("index_k_with_scale_buffer", 1)
+    pieces += listed("kv_scale_buffer", pool.page_size)
     return [piece for piece in pieces if piece.tensor.numel()]
 
 
@@ -142,8 +147,22 @@ def mxfp8(at, page):
     return mha(at, page=page, dtype=torch.float8_e4m3fn, kind=memory_pool.MHATokenToKVPoolMXFP8)
 
 
-def mla(layers=3, dtype=torch.bfloat16):
-    pool = memory_pool.MLATokenToKVPool(PAGES * 4, 4, dtype, 32, 8, layers, **CPU)
+def fp4(at, name, global_scale=1.0):
+    """NVFP4 has both layouts of its scales here, as when prefill and decode use two backends."""
+    method = get_kv_cache_quant_method(name, num_layers=3, device="cpu", page_size=4)
+    method.needs_native_fp4_scales = method.needs_linear_scale_buffer = lambda: name == "nvfp4"
+    method.k_scales_float = [global_scale] * 3
+    heads = len(heads_of(at, at.kv_heads))
+    pool = memory_pool.MHATokenToKVPool(PAGES * 4, 4, FP4, heads, 64, 3, **CPU, quant_method=method)
+    pieces = pieces_of(pool, at, at.kv_heads)
+    for piece in pieces:
+        if piece.tensor.dim() == 2:  # The scales of all heads lie in one row.
+            piece.tensor = piece.tensor.unflatten(1, (heads, -1))
+    return Part(pool, pieces)
+
+
+def mla(layers=3, dtype=torch.bfloat16, kind=memory_pool.MLATokenToKVPool):
+    pool = kind(PAGES * 4, 4, dtype, 32, 16 if dtype == FP4 else 8, layers, **CPU)
     return Part(pool, pieces_of(pool))
 
 
@@ -232,6 +251,19 @@ def deepseek_v4(ratios, **more):
     return Part(pool, [Piece(f"v4 {i}", *piece) for i, piece in enumerate(found)])
 
 
+def minimax(at):
+    """Layer 0 is dense. The indexer of layer 2 has values too."""
+    pool = memory_pool.MiniMaxSparseKVPool(
+        size=PAGES * 4, page_size=4, dtype=torch.bfloat16, head_dim=32, idx_head_dim=16,
+        head_num=len(heads_of(at, at.kv_heads)), dense_layer_ids=[0], sparse_layer_ids=[1, 2, 3],
+        disable_value_sparse_layer_ids=[1, 3], start_layer=0, end_layer=4, **CPU,
+    )  # fmt: skip
+    both = pool.index_kv_pool
+    tensors = [*pool.index_k_pool.k_buffer, *both.k_buffer, *both.v_buffer]
+    index = [Piece(f"index {i}", tensor, "kv", 4) for i, tensor in enumerate(tensors)]
+    return Part(pool, pieces_of(pool.main_pool, at, at.kv_heads) + index)
+
+
 def minimax_nvfp4(at):
     pool = MiniMaxM3Nvfp4KVPool(
         size=PAGES * 128, page_size=128, dtype=torch.bfloat16, head_dim=128, idx_head_dim=128,
@@ -256,7 +288,6 @@ SIDE_STATES = {
     "short_conv_state_shape": (6, 3),
     "ngram_context_len": 3,
 }
-FP8 = torch.float8_e4m3fn
 
 FAMILIES = {
     "gqa": lambda at: {"kv": mha(at)},
@@ -265,12 +296,15 @@ FAMILIES = {
     "fp8": lambda at: {"kv": mha(at, dtype=FP8)},
     "mxfp8": lambda at: {"kv": mxfp8(at, page=4)},
     "mxfp8 interleaved": lambda at: {"kv": mxfp8(at, page=128)},
+    "nvfp4": lambda at: {"kv": fp4(at, "nvfp4")},
+    "fp4 mx": lambda at: {"kv": fp4(at, "fp4_mx_block16")},
     "hnd": lambda at: {"kv": mha_in_layout(at, "SGLANG_USE_HND_KVCACHE", "1")},
     "vectorized": lambda at: {
         "kv": mha_in_layout(at, "SGLANG_AITER_KV_CACHE_LAYOUT", "vectorized_5d")
     },
     "mla": lambda at: {"kv": mla()},
     "mla fp8": lambda at: {"kv": mla(dtype=FP8)},
+    "mla fp4": lambda at: {"kv": mla(dtype=FP4, kind=memory_pool.MLATokenToKVPoolFP4)},
     "dsa": lambda at: {"kv": dsa()},
     "dsa fp8 shared index": lambda at: {
         "kv": dsa(dtype=FP8, kv_cache_dim=52, skip_topk_layers=[False, True, False])
@@ -288,6 +322,7 @@ FAMILIES = {
     "deepseek v4": lambda at: {"kv": deepseek_v4([0, 4, 128, 4])},
     "deepseek v4 low ratios": lambda at: {"kv": deepseek_v4([2, 2, 1], kv_source_layers=[0, 2])},
     "deepseek v4 mtp": lambda at: {"kv": deepseek_v4([4, 128]), "mtp": [deepseek_v4([0])]},
+    "minimax": lambda at: {"kv": minimax(at)},
     "minimax nvfp4": lambda at: {"kv": minimax_nvfp4(at)},
     "gqa eagle": lambda at: {"kv": mha(at), "sidecars": [mha(at, heads=8, layers=1)]},
     "mla mtp": lambda at: {"kv": mla(), "mtp": [mla(layers=1), mla(layers=1)]},
@@ -308,6 +343,10 @@ FAMILIES = {
         "draft_states": [draft],
     },
 }
+if not BEFORE_1_0:
+    SHARING = dict.fromkeys(("skip_topk_layers", "skip_kv_layers"), (False, True, True))
+    FAMILIES["dsa shared kv"] = lambda at: {"kv": dsa(**SHARING)}
+    FAMILIES["fp4 e4m3"] = lambda at: {"kv": fp4(at, "fp4_e4m3_block16")}
 
 
 def build(family, at=None):

@@ -7,8 +7,9 @@ from sglang.srt.configs.model_config import ModelConfig
 from tests.integration.sglang.pools.families import Model, build, mha, place
 from tests.integration.sglang.pools.rig import page_keys
 from tests.support import models
-from ucm.integration.sglang.pools import Topology, UnsupportedPool
-from ucm.integration.sglang.pools.parts import running_topology
+from ucm.cache.parts import Topology
+from ucm.integration.sglang.pools.base import UnsupportedPool
+from ucm.integration.sglang.pools.describe import running_topology
 
 KEYS = page_keys(3)
 
@@ -18,7 +19,9 @@ def start_group(host, family, size, ranks=None, **at):
 
 
 @pytest.mark.parametrize(("writers", "readers"), [(1, 8), (8, 1), (4, 2), (2, 4), (8, 4)])
-@pytest.mark.parametrize("family", ["gqa", "hnd", "mxfp8", "window", "dsa", "mla eagle"])
+@pytest.mark.parametrize(
+    "family", ["gqa", "hnd", "mxfp8", "nvfp4", "fp4 mx", "window", "dsa", "minimax", "mla eagle"]
+)
 def test_any_tp_size_reads_what_another_stored(host, family, writers, readers):
     for rank in start_group(host, family, writers):
         rank.offload(KEYS)

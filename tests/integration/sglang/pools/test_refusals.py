@@ -5,12 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from sglang.srt.mem_cache import memory_pool
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
 from tests.integration.sglang.pools import families
 from tests.integration.sglang.pools.families import FAMILIES, Model, build, mha, mla, place
-from ucm.integration.sglang.pools import UnsupportedPool
+from ucm.integration.sglang.pools.base import UnsupportedPool
 
 
 def refusal(model):
@@ -32,6 +31,8 @@ def disguise(pool):
         ("dsa", lambda model: model.kv.pool),
         ("dsa", lambda model: model.kv.pool.index_key_cache),
         ("window", lambda model: model.kv.pool.swa_kv_pool),
+        ("minimax", lambda model: model.kv.pool.main_pool),
+        ("minimax", lambda model: model.kv.pool.index_k_pool),
         ("mamba mla", lambda model: model.kv.pool.full_kv_pool),
         ("mamba gqa", lambda model: model.state.pool.mamba_pool),
         ("mamba side states", lambda model: model.state.pool.ngram_pool),
@@ -48,19 +49,10 @@ def test_an_unknown_pool_is_named_wherever_it_sits(family, find):
     assert "NextYearsPool" in refusal(model)
 
 
-def test_fp4_is_refused_with_the_flag_to_change():
-    at = place()
-    message = refusal(Model(at, mha(at, kind=memory_pool.MHATokenToKVPoolFP4)))
-    assert "MHATokenToKVPoolFP4" in message
-    assert "--kv-cache-dtype" in message
-
-
-def test_fp4_inside_the_plain_pool_is_refused():
-    from sglang.srt.layers.quantization.fp4_kv_cache_quant_method import FP4MXBlock16KVCacheMethod
-
-    at = place()
-    model = Model(at, mha(at, quant_method=FP4MXBlock16KVCacheMethod()))
-    assert "FP4MXBlock16KVCacheMethod" in refusal(model)
+def test_an_unknown_quantization_is_refused_with_the_flag_to_change():
+    model = build("fp4 mx")
+    model.kv.pool.quant_method.name = "fp3"
+    assert "FP4MXBlock16KVCacheMethod. Choose another --kv-cache-dtype" in refusal(model)
 
 
 @pytest.mark.parametrize("family", ["gqa", "dsa", "window", "mamba gqa"])
@@ -129,5 +121,6 @@ def test_families_whose_bytes_differ_never_share_a_namespace():
     models = {name: build(name) for name in FAMILIES}
     del models["mamba envelope"]  # Only its strides differ from the plain state's.
     models["e5m2"] = Model(at, mha(at, dtype=torch.float8_e5m2))
+    models["calibrated"] = Model(at, families.fp4(at, "nvfp4", global_scale=0.5))
     models["float16"] = Model(at, mha(at, dtype=torch.float16))
     assert len({repr(model.describe().ingredients) for model in models.values()}) == len(models)

@@ -56,6 +56,8 @@ KEYS, VALUES, INDEX = "get_key_buffer", "get_value_buffer", "get_index_k_with_sc
         ("window", [KEYS, VALUES], [0, 1, 2, 3, 4]),
         ("mamba gqa", [KEYS, VALUES], [1, 3]),
         ("mamba dsa", [KEYS, INDEX], [1, 3]),
+        ("minimax", [KEYS, VALUES], [0, 1, 2, 3]),
+        ("minimax", ["get_index_k_buffer"], [1, 2, 3]),
         ("deepseek v4", ["get_extra_key_buffer", INDEX], [1, 3]),
     ],
 )

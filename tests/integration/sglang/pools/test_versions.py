@@ -1,5 +1,6 @@
-"""The pools of the oldest supported SGLang."""
+"""The pools of the oldest supported SGLang, and the pages that earlier releases of ucm stored."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,15 @@ import pytest
 from tests.integration.sglang.pools.families import BEFORE_1_0, build, recording_counter
 from tests.support.models import ROOT
 from tests.support.server import OLD_SGLANG, sglang_path
+
+# What format 2's release made of each family. Stored pages are found by these words.
+RELEASED = json.loads(Path(__file__).with_name("released_layouts.json").read_text())
+
+
+@pytest.mark.skipif(BEFORE_1_0, reason="the layouts are those of SGLang 1.0")
+@pytest.mark.parametrize("family", RELEASED)
+def test_a_released_layout_keeps_its_name(family):
+    assert build(family).describe().ingredients == RELEASED[family]
 
 
 def test_the_counter_reaches_recurrent_state_where_sglang_leaves_that_to_the_linker():

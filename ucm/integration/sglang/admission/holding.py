@@ -13,7 +13,7 @@ from typing import Any
 from ucm.cache.rank_cache import RankCache
 from ucm.cache.stagings import Progress
 from ucm.integration.sglang.admission.base import Admission, State, Ticket, lookup_transfers
-from ucm.integration.sglang.pools import PoolSet
+from ucm.integration.sglang.pools.base import PoolSet
 from ucm.integration.sglang.ranks import Replica
 from ucm.integration.sglang.wishes import wishes_of
 from ucm.telemetry.events import Events

@@ -19,7 +19,7 @@ from ucm.cache.stagings import Progress
 from ucm.integration.sglang.admission.base import Admission, State, Ticket, lookup_transfers
 from ucm.integration.sglang.admission.holding import note_missing_pages, probe_device
 from ucm.integration.sglang.pipeline import agreement
-from ucm.integration.sglang.pools import PoolSet
+from ucm.integration.sglang.pools.base import PoolSet
 from ucm.integration.sglang.ranks import Replica
 from ucm.telemetry.events import Events
 

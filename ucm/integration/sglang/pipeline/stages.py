@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ucm.identity.fingerprint import Evidence, Unnamed
-from ucm.integration.sglang.pools import PoolSet
+from ucm.integration.sglang.pools.base import PoolSet
 from ucm.integration.sglang.ranks import Replica
 
 # A stage's KV depends on the weights of the stages before it, and an update may fail in one alone.

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from sglang.srt import runtime_context
+
 from ucm.cache.parts import Topology
-from ucm.integration.sglang.pools.attention import Place, attention_regions
+from ucm.integration.sglang.pools.attention import (
+    Place,
+    attention_regions,
+    deepseek_v4_regions,
+    is_deepseek_v4,
+)
 from ucm.integration.sglang.pools.base import (
     FIRST_LAYER,
     KV,
@@ -17,12 +24,25 @@ from ucm.integration.sglang.pools.base import (
     UnsupportedPool,
     sglang_class,
 )
-from ucm.integration.sglang.pools.deepseek_v4 import deepseek_v4_regions, is_deepseek_v4
-from ucm.integration.sglang.pools.parts import running_topology
 from ucm.integration.sglang.pools.recurrent import state_regions, target_state
 from ucm.integration.sglang.pools.region import Region, assemble
+from ucm.integration.sglang.ranks import tp_ranks_on_host
+from ucm.integration.sglang.refusals import names_ucm
 
 _SOURCE_OF_COMPONENT = {"FULL": KV, "SWA": WINDOW, "MAMBA": STATE}
+
+
+def plan_as_without_linker(original: Callable[..., bool], **options: Any) -> bool:
+    """Wraps SGLang's choice of whether a layer that shares another's buffers gets its own.
+
+    With a linker it does, as SGLang's linkers cannot skip a layer. That costs GLM-5.2 up to 13% of
+    its pool, and ucm can skip one.
+    """
+    memory = runtime_context.get_memory()
+    if not names_ucm(memory):
+        return original(**options)
+    with memory.override(enable_unified_cache_external_linker=False):
+        return original(**options)
 
 
 def describe_pools(
@@ -95,3 +115,43 @@ def _draft_regions(params: Any, sources: set[str], topology: Topology) -> Iterat
 
 def _distinct(*pools: Any) -> Iterable[Any]:
     return {id(pool): pool for pool in pools}.values()
+
+
+def running_topology() -> Topology:
+    """This scheduler's place among the ranks that share each page."""
+    parallel = runtime_context.get_parallel()
+    if parallel.attn_dcp_size > 1:
+        raise UnsupportedPool(
+            "decode context parallelism, which spreads one page's tokens over several ranks",
+            "Drop --dcp-size",
+        )
+    if parallel.attn_cp_size > 1:
+        raise UnsupportedPool(
+            "context parallelism, under which a rank's share of a page depends on the backend",
+            "Drop --attn-cp-size and the flags that imply it",
+        )
+    # SGLang gives each host an equal run of TP ranks, and each attention group a run of its own.
+    per_host = tp_ranks_on_host()
+    first = parallel.attn_tp_rank - parallel.tp_rank % per_host
+    host_ranks = range(max(first, 0), min(first + per_host, parallel.attn_tp_size))
+    shared = _spare_ranks_repeat_a_head()
+    model = runtime_context.process_model_config()
+    return Topology(
+        rank=parallel.attn_tp_rank,
+        size=parallel.attn_tp_size,
+        host_ranks=host_ranks,
+        kv_heads=model.get_total_num_kv_heads() if shared else 0,
+        window_kv_heads=model.get_swa_num_kv_heads(1) if shared else 0,
+    )
+
+
+def _spare_ranks_repeat_a_head() -> bool:
+    """Whether, with more ranks than KV heads, neighbours hold the very same bytes.
+
+    On a CPU, SGLang pads the model with empty heads instead. A file of KV scales has an entry for
+    each rank, so one head may be quantized in two ways.
+    """
+    return (
+        runtime_context.get_device().device != "cpu"
+        and runtime_context.get_model().quantization_param_path is None
+    )

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import xxhash
 
 from ucm.cache.parts import WHOLE, Split
 from ucm.cache.pools import Pool
-from ucm.integration.sglang.pools.base import KV, STATE
+from ucm.integration.sglang.pools.base import KV, STATE, UnsupportedPool
 from ucm.store.options import PageFormat
 from ucm.transfer.layout import Buffer, PoolLayout
+
+# Dequantisation workspaces are filled before each use. Compression tails belong to a request, and
+# are empty at a page boundary.
+_SCRATCH = frozenset({"dq_k_buffer", "dq_v_buffer", "_compress_tail_k", "_compress_tail_score"})
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +44,41 @@ class Region:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def check_covered(pool: Any, regions: Sequence[Region]) -> None:
+    """Refuse `pool` if it holds a tensor with a row per token or page that no region aliases.
+
+    A newer SGLang may add one. Without this check, the model would read another request's data.
+    """
+    covered = {region.tensor.untyped_storage().data_ptr() for region in regions}
+    row_counts = {region.tensor.shape[0] for region in regions}
+    tokens = pool.size + pool.page_size
+    row_counts |= {tokens, tokens // pool.page_size}
+    for name, tensor in _tensors(pool):
+        # One-dimensional tensors are tables of pointers or slots, unless they hold floats.
+        holds_data = tensor.dim() > 1 or tensor.is_floating_point()
+        if (
+            holds_data
+            and tensor.numel()
+            and row_counts.intersection(tensor.shape[:2])
+            and tensor.untyped_storage().data_ptr() not in covered
+        ):
+            raise UnsupportedPool(
+                f"the buffer {type(pool).__name__}.{name}, which it would not restore",
+                "Upgrade ucm",
+            )
+
+
+def _tensors(pool: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, value in vars(pool).items():
+        if name in _SCRATCH:
+            continue
+        if isinstance(value, dict):
+            value = list(value.values())
+        for item in value if isinstance(value, list | tuple) else (value,):
+            if isinstance(item, torch.Tensor):
+                yield name, item
 
 
 def assemble(regions: Iterable[Region], page_size: int) -> tuple[list[Pool], dict[str, str]]:

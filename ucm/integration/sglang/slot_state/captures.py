@@ -8,8 +8,7 @@ from typing import Any
 from sglang.srt.runtime_context import get_parallel, get_resources
 
 from ucm.cache.pools import Pool
-from ucm.integration.sglang.pools import PoolSet, UnsupportedPool
-from ucm.integration.sglang.pools.base import FIRST_LAYER, KV
+from ucm.integration.sglang.pools.base import FIRST_LAYER, KV, PoolSet, UnsupportedPool
 from ucm.integration.sglang.slot_state.copier import CopierWithTables
 from ucm.integration.sglang.slot_state.table import Table
 from ucm.store import PageFormat
