@@ -3,7 +3,6 @@ import os
 import pty
 import subprocess
 import sys
-import time
 
 import pytest
 
@@ -177,10 +176,12 @@ def test_the_remote_is_emptied_only_when_it_is_named(host, shelf):
     assert (cleared["remote_objects"], cleared["left_alone"]) == (9, ["host", "disk"])
 
 
-def test_older_than_drops_only_what_has_been_unused_that_long(host, shelf):
+def test_older_than_drops_only_what_has_been_unused_that_long(clock, host, shelf, tmp_path):
     assert "0 pages from disk and 0 objects" in host.run("clear", "--older-than=1h", "-y").stdout
-    time.sleep(1.1)
-    assert "9 pages from disk and 9 objects" in host.run("clear", "--older-than=1s", "-y").stdout
+    clock.advance(7200)
+    for path in (tmp_path / "remote").rglob("*.kv"):  # A share goes by its own clock.
+        os.utime(path, (path.stat().st_mtime - 7200,) * 2)
+    assert "9 pages from disk and 9 objects" in host.run("clear", "--older-than=1h", "-y").stdout
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,12 @@ class Remote:
                 process.kill()
         self.processes = ()
 
+    def age(self, seconds):
+        """Makes every object that much older by the server's own clock."""
+        import pytest
+
+        pytest.skip(f"{type(self).__name__} has no `age`, which the tests of expiry need")
+
     def pages(self):
         """The ids of the pages of which it holds anything."""
         return {name[:32] for name in self.names()}

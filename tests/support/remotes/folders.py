@@ -1,6 +1,7 @@
 """Remotes without a server. Stopping one takes its folder away."""
 
 import contextlib
+import os
 import sqlite3
 import sys
 import tempfile
@@ -41,6 +42,11 @@ class SharedFolder(Remote):
         for path in map(self.files().get, names):
             path.unlink()
 
+    def age(self, seconds):
+        for path in self.files().values():
+            with contextlib.suppress(FileNotFoundError):  # It has just expired.
+                os.utime(path, (path.stat().st_mtime - seconds,) * 2)
+
 
 class ExampleDatabase(SharedFolder):
     """The example backend, which is found through the entry point in its pyproject.toml."""
@@ -73,6 +79,9 @@ class ExampleDatabase(SharedFolder):
     def lose(self, names):
         for name in names:
             self._run("DELETE FROM pages WHERE name = ?", name)
+
+    def age(self, seconds):
+        self._run("UPDATE pages SET used = used - ?", seconds)
 
     def _run(self, statement, *values):
         with contextlib.closing(sqlite3.connect(self.path / "pages.db", timeout=60)) as db, db:

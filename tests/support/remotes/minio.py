@@ -8,6 +8,7 @@ import secrets
 import subprocess
 import tempfile
 import time
+from datetime import timedelta
 from unittest import mock
 
 import urllib3
@@ -116,6 +117,21 @@ class Minio(Remote):
         keys = [{"Key": self.PREFIX + name} for name in names]
         for at in range(0, len(keys), 1000):
             self.client.delete_objects(Bucket=self.bucket, Delete={"Objects": keys[at : at + 1000]})
+
+    def age(self, seconds):
+        """MinIO takes an object's time from a header that is meant for replication."""
+        for name in self.names():
+            found = self.client.get_object(**self._place(Key=name))
+            modified = (found["LastModified"] - timedelta(seconds=seconds)).isoformat()
+
+            def backdate(request, modified=modified, **_):
+                request.headers["X-Minio-Source-Mtime"] = modified
+
+            self.client.meta.events.register("before-sign.s3.PutObject", backdate)
+            try:
+                self.client.put_object(**self._place(Key=name), Body=found["Body"].read())
+            finally:
+                self.client.meta.events.unregister("before-sign.s3.PutObject", backdate)
 
     def _place(self, **names):
         return {"Bucket": self.bucket} | {key: self.PREFIX + name for key, name in names.items()}

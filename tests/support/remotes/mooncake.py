@@ -129,6 +129,9 @@ class Mooncake(Remote):
     def lose(self, names):
         self.spoil(names, "lose")
 
+    def age(self, seconds):
+        """The hosts date the objects, so it is their clock that has to move."""
+
     def _spawn(self, argv, **streams):
         self.processes.append(subprocess.Popen(argv, stderr=subprocess.DEVNULL, **streams))
         return self.processes[-1]

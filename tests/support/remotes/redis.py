@@ -60,6 +60,10 @@ class Redis(Remote):
         for client, key in map(self._keys().get, names):
             client.delete(key)
 
+    def age(self, seconds):
+        for client, key in self._keys().values():
+            client.pexpire(key, client.pttl(key) - round(seconds * 1000))
+
     def _keys(self):
         found = ((client, key) for client in self.clients for key in client.keys("ucm-v1/*"))
         return {key[len("ucm-v1/") :].translate(None, b"{}").decode(): (c, key) for c, key in found}

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ucm.store import _core
 from ucm.store.labels import Selection
 from ucm.store.namespaces import tag_of
 from ucm.store.options import StoreError, StoreOptions
@@ -46,11 +47,11 @@ def clear(
     try:
         with visiting_agent(url, settings) as agent:
             agent.call("connect", "", True, timeout_s=2 * options.stall_timeout_s)
-            started = time.time()
+            started = _core.now()
             # The second pass finds what was being written during the first. The second note covers
             # the pages that a host still saw in the remote after the first note.
             for is_last in (False, True):
-                _announce(agent, owner, time.time() if idle_s is None else started - idle_s)
+                _announce(agent, owner, _core.now() if idle_s is None else started - idle_s)
                 cursor, unknown = None, 0
                 while True:
                     erased = agent.call("erase", owner, idle_s, cursor, timeout_s=_STEP_TIMEOUT_S)

@@ -35,7 +35,7 @@ _SHORT_LIFE_S = 600
 
 
 class Mark(enum.IntEnum):
-    """Each is the last `time.time()` at which something was so."""
+    """Each is the last `now()` at which something was so."""
 
     ALLOWED = 0  # the page was computed or found in the remote, so no earlier clear forbids it
     SEEN = 1  # it was queued, read or refreshed
@@ -73,7 +73,7 @@ class Ledger:
     def stamp(self, ids: Sequence[str], *marks: Mark, at: float | None = None) -> None:
         if ids:
             with self._tolerant():
-                self._stamp(ids, marks, at or time.time())
+                self._stamp(ids, marks, at or _core.now())
 
     def marked(self, ids: Sequence[str], mark: Mark, since: float) -> set[str]:
         with self._tolerant():
@@ -85,7 +85,7 @@ class Ledger:
         with self._tolerant(), self._transaction():
             marked = self._marked(ids, mark, since)
             ours = [each for each in ids if each not in marked]
-            self._stamp(ours, [mark], time.time())
+            self._stamp(ours, [mark], _core.now())
             return ours
         return list(ids)
 
@@ -116,7 +116,7 @@ class Ledger:
     def prune(self) -> None:
         with self._tolerant():
             short = "DELETE FROM marks WHERE kind BETWEEN ? AND ? AND at < ?"
-            self._db.execute(short, (Mark.SEEN, Mark.ABSENT, time.time() - _SHORT_LIFE_S))
+            self._db.execute(short, (Mark.SEEN, Mark.ABSENT, _core.now() - _SHORT_LIFE_S))
             self._db.execute(
                 "DELETE FROM marks WHERE kind = ?1 AND at <= "
                 "(SELECT at FROM marks WHERE kind = ?1 ORDER BY at DESC LIMIT 1 OFFSET ?2)",

@@ -61,7 +61,7 @@ class Refresher:
 
     def stored(self, shelf: Shelf, keys: Sequence[Key], label: Label) -> None:
         if keys:
-            self._soon(partial(self._on_stored, shelf, list(keys), label, time.time()))
+            self._soon(partial(self._on_stored, shelf, list(keys), label, _core.now()))
 
     def used(self, shelf: Shelf, pages: _core.Pages, origins: bytes, label: Label) -> None:
         """`origins` has the tier in which the hit found each page, and ABSENT for the others."""
@@ -123,7 +123,7 @@ class Refresher:
 
     def _ancestors_once(self, shelf: Shelf, ids: Sequence[str]) -> list[str]:
         """A long prompt arrives in many batches, of which only one a second needs the walk."""
-        now = time.time()
+        now = _core.now()
         since = max(now - _RUN_GAP_S, self._doubted_at)
         self._walked_at = {page: at for page, at in self._walked_at.items() if at > since}
         parent = shelf.ancestor_ids(ids[0], 1)
@@ -135,15 +135,15 @@ class Refresher:
         self._added_bytes += size_bytes
         capacity_bytes = self._traffic.supervisor.usage.capacity_bytes or self._default_bytes
         if self._added_bytes * _REFRESHES_PER_FILL >= capacity_bytes:
-            self._added_bytes, self._doubted_at = 0, time.time()
+            self._added_bytes, self._doubted_at = 0, _core.now()
 
     def _refresh(self, shelf: Shelf, ids: Sequence[str], owner: Owner, mark: Mark) -> None:
         health = self._traffic.supervisor.health
         if not ids or not health.is_on or self._touching.backlog >= _MAX_WAITING:
             return
         if health.outages != self._outages:
-            self._outages, self._doubted_at = health.outages, time.time()
-        since = max(time.time() - self._interval_s, self._doubted_at)
+            self._outages, self._doubted_at = health.outages, _core.now()
+        since = max(_core.now() - self._interval_s, self._doubted_at)
         if stale := self._ledger.claim(ids, mark, since):
             self._ledger.stamp(stale if mark is Mark.HIT else [], Mark.SEEN)
             self._run(self._touching, partial(self._touch, shelf.whole, stale, owner))
@@ -154,7 +154,7 @@ class Refresher:
         with contextlib.suppress(RemoteError):
             supervisor.wait_connected(LONG_CALL_S)
             for some in (ids[at : at + step] for at in range(0, len(ids), step)):
-                names, asked_at = owner.names(some, shelf.parts), time.time()
+                names, asked_at = owner.names(some, shelf.parts), _core.now()
                 size = shelf.format.stored_bytes
                 there = supervisor.call("touch", names, size, timeout_s=LONG_CALL_S)
                 is_kept = {page: all(there[i * parts :][:parts]) for i, page in enumerate(some)}

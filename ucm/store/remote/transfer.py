@@ -59,7 +59,7 @@ class RemoteTransfer:
             query = query.with_needs([n._replace(shelf=n.shelf.whole) for n in query.needs])
         self._query = query
         self._deadline = deadline
-        self._began_at = time.time()
+        self._began_at = _core.now()
         self._is_guessing = traffic.url.is_metered and all(n.window is None for n in query.needs)
         self._end = 0  # no page from here on is wanted
         self._keys = query.keys

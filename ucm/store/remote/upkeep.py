@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 
 from ucm.logger import init_logger
+from ucm.store import _core
 from ucm.store.remote.backends.base import RemoteError
 from ucm.store.remote.ledger import Mark
 from ucm.store.remote.names import Owner
@@ -50,26 +51,26 @@ class Upkeep:
                     with contextlib.suppress(RemoteError):
                         self._supervisor.usage = self._supervisor.call_at_leisure("usage")
                     due_at = time.monotonic() + _INTERVAL_S
-                if time.monotonic() >= sweep_due_at:
-                    pause_s = self._sweep()
-                    sweep_due_at = time.monotonic() + pause_s
+                if _core.now() >= sweep_due_at:
+                    sweep_due_at = self._sweep()
             self._closed.wait(_POLL_S)
 
     def _sweep(self) -> float:
-        """One rank of the host lists the whole remote. Returns how long to wait for the next."""
+        """One rank of the host lists the whole remote. Returns when the next is due."""
         interval_s = min(max(self._ttl_s / _SWEEPS_PER_TTL, 1.0), _MAX_SWEEP_INTERVAL_S)
-        started, cursor = time.time(), None
-        if not self._ledger.claim(["all"], Mark.SWEPT, started - interval_s):
-            return interval_s
+        began_at, started, cursor = _core.now(), time.monotonic(), None
+        if not self._ledger.claim(["all"], Mark.SWEPT, began_at - interval_s):
+            return began_at + interval_s
         try:
             while not self._closed.is_set():
                 erased = self._supervisor.call_at_leisure("erase", Owner(), self._ttl_s, cursor)
-                self._ledger.stamp(["all"], Mark.SWEPT)
+                self._ledger.stamp(["all"], Mark.SWEPT, at=began_at + time.monotonic() - started)
                 if (cursor := erased.cursor) is None:
                     break
         except RemoteError as error:
             if self._supervisor.health.is_on:
                 logger.warning_limit("Expired pages remain in the remote tier: %s", error)
-        rest_s = (time.time() - started) * _REST_PER_SWEEP
-        self._ledger.stamp(["all"], Mark.SWEPT, at=time.time() + max(rest_s - interval_s, 0.0))
-        return max(interval_s, rest_s)
+        took_s = time.monotonic() - started
+        due_at = began_at + took_s + max(interval_s, took_s * _REST_PER_SWEEP)
+        self._ledger.stamp(["all"], Mark.SWEPT, at=due_at - interval_s)
+        return due_at

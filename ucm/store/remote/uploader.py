@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ucm.logger import init_logger
+from ucm.store import _core
 from ucm.store.options import PageFormat
 from ucm.store.pages import Shelf, ShelfOwner
 from ucm.store.remote.backends.base import RemoteError, Written
@@ -43,7 +44,7 @@ class Upload(NamedTuple):
     shelf: Shelf
     ids: Sequence[str]
     owner: Owner
-    born_at: float  # a clearing after this `time.time()` forbids it
+    born_at: float  # a clearing after this `now()` forbids it
     queued_at: float = 0.0
     may_be_there: bool = False
     is_taken: bool = False  # this rank sends whole pages, and need not agree with others on that
@@ -65,7 +66,7 @@ class Upload(NamedTuple):
     def loads(cls, store: ShelfOwner, row: int, text: str) -> Upload:
         namespace, fmt, first, last, ids, owner, born_at = json.loads(text)
         shelf = Shelf(store, namespace, PageFormat(*fmt), range(first, last + 1))
-        return cls(shelf, ids, Owner(*owner), born_at, time.time(), may_be_there=True, row=row)
+        return cls(shelf, ids, Owner(*owner), born_at, _core.now(), may_be_there=True, row=row)
 
     def names(self) -> list[str]:
         return self.owner.names(self.ids, self.shelf.parts)

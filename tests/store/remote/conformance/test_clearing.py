@@ -1,17 +1,16 @@
 """What is cleared or has expired is deleted, and no host brings it back."""
 
-import time
-
-import pytest
+import math
 
 from tests.support.remotes import with_remotes
 from tests.support.remotes.hosts import KEYS, before_first, publish
 from tests.support.stores import FORMAT, chain, eventually, put, restore
-from ucm.store import Label, TierCounts
+from ucm.store import Label, TierCounts, now
 from ucm.store.labels import Selection, tenant_of
 from ucm.store.remote import admin, upkeep
 
 ANN, BOB = Label(tenant_of("ann")), Label(tenant_of("bob"))
+HOUR = 3600
 
 
 def test_clearing_by_tenant_by_namespace_and_all(remote, new_host):
@@ -45,7 +44,7 @@ def test_neither_a_write_under_way_nor_a_local_hit_undoes_a_clear(remote, new_ho
 
     for keys in (chain("stored", 5), KEYS):
         assert restore(shelf, keys, label=ANN)[0] == TierCounts(host=len(keys))
-    put(shelf, chain("late", 5), label=Label(ANN.tenant, asked_at=time.time() - 600))
+    put(shelf, chain("late", 5), label=Label(ANN.tenant, asked_at=now() - 600))
     assert store.flush(60)
     assert not remote.names()
 
@@ -74,32 +73,34 @@ def test_a_clear_outlasts_a_restart_of_the_remote_and_then_of_a_server(remote, n
     assert not remote.names_of(shelf.ids(KEYS))
 
 
-def test_old_pages_miss_are_cleared_by_age_and_expire(remote, new_host, monkeypatch):
-    monkeypatch.setattr(upkeep.Upkeep, "_sweep", lambda _: 3600)
-    store, other, old = new_host(remote), new_host(remote, ttl_s=1), chain("old", 5)
+def test_old_pages_miss_are_cleared_by_age_and_expire(remote, new_host, monkeypatch, clock):
+    monkeypatch.setattr(upkeep.Upkeep, "_sweep", lambda _: math.inf)
+    store, other, old = new_host(remote), new_host(remote, ttl_s=HOUR), chain("old", 5)
     shelf = publish(store, old, label=ANN)
-    assert admin.clear(store.options, Selection(older_than_s=3600)) == (0, 0)
-    time.sleep(2.1)
+    assert admin.clear(store.options, Selection(older_than_s=HOUR)) == (0, 0)
+    remote.age(2 * HOUR), clock.advance(2 * HOUR)
     assert restore(other.shelf("ns", FORMAT), old, label=ANN)[0] == TierCounts()
     assert remote.pages() == set(shelf.ids(old))
-    assert admin.clear(store.options, Selection(tenant=BOB.tenant, older_than_s=1)).objects == 0
-    assert admin.clear(store.options, Selection(older_than_s=1)).objects > 0
+    assert admin.clear(store.options, Selection(tenant=BOB.tenant, older_than_s=HOUR)).objects == 0
+    assert admin.clear(store.options, Selection(older_than_s=HOUR)).objects > 0
     assert not remote.names()
 
     monkeypatch.undo()
     publish(store, chain("before the TTL", 5), label=BOB)
-    assert remote.names()
-    publish(new_host(remote, ttl_s=1), chain("brief", 5), label=BOB)
+    publish(new_host(remote, ttl_s=HOUR), chain("brief", 5), label=BOB)
+    assert len(remote.pages()) == 10
+    remote.age(2 * HOUR), clock.advance(2 * HOUR)
     eventually(lambda: not remote.names())
 
 
-@pytest.mark.long
-def test_local_hits_keep_a_page_from_expiring_in_the_remote(remote, new_host):
-    store, other, keys = new_host(remote, ttl_s=8), new_host(remote, ttl_s=8), chain("a", 5)
-    shelf, until = publish(store, keys, label=ANN), time.monotonic() + 10
+@with_remotes("file")
+def test_local_hits_keep_a_page_from_expiring_in_the_remote(remote, new_host, clock):
+    store, other, keys = new_host(remote, ttl_s=HOUR), new_host(remote, ttl_s=HOUR), chain("a", 5)
+    shelf = publish(store, keys, label=ANN)
     written_bytes = store.stats()["remote"].written_bytes
-    while time.monotonic() < until:
-        restore(shelf, keys, label=ANN)
-        time.sleep(0.2)
+    for _ in range(4):
+        remote.age(HOUR / 2), clock.advance(HOUR / 2)
+        assert restore(shelf, keys, label=ANN)[0] == TierCounts(host=5)
+        assert store.flush(60)
     assert restore(other.shelf("ns", FORMAT), keys, label=ANN)[0] == TierCounts(remote=5)
     assert store.stats()["remote"].written_bytes == written_bytes

@@ -28,6 +28,7 @@ from urllib.parse import SplitResult, urlsplit
 
 from packaging.version import Version
 
+from ucm.store import _core
 from ucm.store.options import StoreError
 from ucm.store.remote.backends.base import (
     Backend,
@@ -325,7 +326,7 @@ class MooncakeBackend(Backend):
     def _stamp(self, names: Sequence[str]) -> None:
         if names and self._url.metrics_port:
             keys = list(set(_used_keys(names)))
-            self._client.upsert_batch(keys, [_TIME.pack(time.time())] * len(keys))
+            self._client.upsert_batch(keys, [_TIME.pack(_core.now())] * len(keys))
 
     def _stamp_reads(self) -> None:
         """Many at once, since each call is a transfer that would compete with the reads."""
@@ -341,7 +342,7 @@ class MooncakeBackend(Backend):
                 time.sleep(pause_s)
                 values = zip(unread, self._client.get_batch(unread), strict=False)
                 used_at |= {k: _TIME.unpack(v)[0] for k, v in values if len(v) == _TIME.size}
-        now = time.time()
+        now = _core.now()
         return [
             Listed(n, now - used_at.get(k, -math.inf)) for n, k in zip(names, keys, strict=True)
         ]
