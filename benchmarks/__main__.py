@@ -14,7 +14,7 @@ import click
 from benchmarks.support import present, results
 from benchmarks.support.measure import run_benchmark
 
-# A benchmark is a module that defines `run(long)`. Importing them all would take many seconds.
+# Importing all the benchmarks would take many seconds.
 NAMES = sorted(
     path.stem for path in Path(__file__).parent.glob("*.py") if "\ndef run(" in path.read_text()
 )

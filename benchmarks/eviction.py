@@ -1,4 +1,17 @@
-"""The store's eviction policy on the public traces in the folder that BENCHMARK_TRACE names."""
+"""The store's eviction policy on the public traces in the folder that BENCHMARK_TRACE names.
+
+Each replay starts from an empty cache, in blocks of 512 tokens, and does not depend on the machine.
+The LRU also evicts prefixes from their end. The policy was developed on both traces and on the
+workloads of eviction_workloads.py, so expect a smaller gain on other traffic. On the first 1,500
+requests of the agents' trace, the worst of nine sizes lost 0.6 points to LRU.
+
+agent_trace.jsonl.xz has 17,938 requests of coding agents, from traces 401 to 739 of
+callanjfox/kv-cache-tester. Each conversation starts at a random time within four hours, shares no
+block with another, and is without its sub-agents.
+
+conversation_trace.jsonl has 12,031 requests from an hour of chat. It is in FAST25-release/traces/
+of kvcache-ai/Mooncake (Qin et al., FAST 2025).
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""How long it takes to fingerprint a checkpoint, on a first start and on later ones."""
+"""How long it takes to fingerprint a checkpoint, on a first start and on later ones.
+
+The files are in the page cache, where the model loader puts them anyway. Later starts read no
+weights, so their cost depends on the number of files.
+"""
 
 from __future__ import annotations
 

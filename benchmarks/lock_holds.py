@@ -1,4 +1,8 @@
-"""How long commands and upkeep keep the index of a million pages locked."""
+"""How long commands and upkeep keep the index of a million pages locked.
+
+A preloaded library measures the CPU time of every hold, and a row gives the longest during one
+piece of work. The published rows were made with --long, without which the SSD tier is left out.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,15 @@
-"""Lookups in RAM against the peers' RAM indexes, and on SSD against their file stores."""
+"""Lookups in RAM against the peers' RAM indexes, and on SSD against their file stores.
+
+A lookup finds a random prefix of 32,768 tokens in a tier of 10,000 pages. Hashing the tokens is
+left out for all sides. In RAM, ucm finds, pins and releases 512 pages. LMCache 0.5.6 does the same
+in its LocalCPUBackend, with 128 chunks of its default size. SGLang's radix tree, which is also
+HiCache's index of RAM, matches the tokens, then locks and unlocks one node. Both peers serve a
+single process, whereas all processes on a host share ucm's index.
+
+On SSD, each store says which of 512 pages it holds, and reads none. The peers are HiCache's two
+file stores and the Posix store of the original UCM 0.9.0rc3, each at its fastest setting. They hold
+only the pages that they are asked for, which favours them.
+"""
 
 from __future__ import annotations
 
@@ -113,16 +124,14 @@ def compare(
     peers: Actions,
     target: float,
     runs: int,
-    headline: bool = False,
 ) -> Iterator[Row]:
-    """One row for each peer. The target and the headline go to the fastest of them."""
+    """One row for each peer. The target goes to the fastest of them."""
     taken = interleave({"ucm": ours} | peers, runs)
     micros = {name: [1e6 * each for each in seconds] for name, seconds in taken.items()}
     mine = micros.pop("ucm")
     for name, theirs in micros.items():
-        is_best = name == fastest(micros)
-        goal, leads = (target, headline) if is_best else (None, False)
-        yield row(measure, "µs", mine, name, theirs, goal, at_most=True, headline=leads)
+        goal = target if name == fastest(micros) else None
+        yield row(measure, "µs", mine, name, theirs, goal, at_most=True)
 
 
 def run(long: bool) -> Iterator[Row]:
@@ -130,9 +139,9 @@ def run(long: bool) -> Iterator[Row]:
     with folders() as (_, disk), ExitStack() as stack:
         small, on_ssd = full_ram(stack, ENTRIES), only_on_ssd(stack)
         measure = f"Lookup of {PREFIX_PAGES} pages in RAM"
-        yield from compare(measure, partial(ram_lookup_s, small), ram_peers(stack), 1, runs, True)
+        yield from compare(measure, partial(ram_lookup_s, small), ram_peers(stack), 1, runs)
         measure, peers = f"Lookup of {PREFIX_PAGES} pages on SSD", ssd_peers(stack, disk)
-        yield from compare(measure, partial(ssd_lookup_s, on_ssd), peers, 0.2, runs, True)
+        yield from compare(measure, partial(ssd_lookup_s, on_ssd), peers, 0.2, runs)
         with_ttl = partial(ram_lookup_s, full_ram(stack, ENTRIES, ttl_s=3600))
         without = {"the same without": partial(ram_lookup_s, small)}
         yield from compare("RAM lookup with `UCM_TTL`", with_ttl, without, 1.5, runs)

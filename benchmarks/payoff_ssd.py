@@ -1,4 +1,7 @@
-"""Whether a server waits for the SSD only when that beats recomputing."""
+"""Whether a server waits for the SSD only when that beats recomputing.
+
+support/payoff.py has the method.
+"""
 
 from benchmarks.support.payoff import measure
 from benchmarks.support.results import Row

@@ -1,4 +1,9 @@
-"""Copies between RAM and a pool in CPU memory, against memcpy on as many threads."""
+"""Copies between RAM and a pool in CPU memory, against memcpy on as many threads.
+
+ucm copies 512 MiB through the store, with the pool's pages in random order, and memcpy copies one
+contiguous block. Storing a page also computes its checksum, which reads it a second time on the
+same cores. On a GPU, the CPU only computes the checksum.
+"""
 
 from __future__ import annotations
 
@@ -124,8 +129,7 @@ def copies(tp: int, size_bytes: int, runs: int) -> Iterator[Row]:
         ):
             both = {"ucm": partial(timed, copy), name: partial(timed, partial(limit, size_bytes))}
             ours, reference = (rates(size_bytes, each) for each in interleave(both, runs).values())
-            headline = tp == 8 and copy == rank.load
-            yield row(f"{measure}, TP {tp}", "GB/s", ours, name, reference, goal, headline=headline)
+            yield row(f"{measure}, TP {tp}", "GB/s", ours, name, reference, goal)
 
 
 def run(long: bool) -> list[Row]:

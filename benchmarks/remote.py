@@ -1,4 +1,10 @@
-"""Reads from each remote server into RAM, against its fastest plain client and against LMCache."""
+"""Reads from each remote server into RAM, against its fastest plain client and against LMCache.
+
+ucm reads and verifies 256 MiB from Mooncake 0.3.13, Redis 7.0 and MinIO over TCP on loopback, and
+the server shares the same cores. One rank reads its own heads, except from MinIO at TP 8, where
+eight ranks share the pages. The plain clients read the same objects, and LMCache 0.5.6 as many
+bytes in its own chunks of 256 tokens. Neither verifies anything.
+"""
 
 from __future__ import annotations
 

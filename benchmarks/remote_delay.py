@@ -1,4 +1,8 @@
-"""What a slow link adds to reading a prefix of 32k tokens from each remote server."""
+"""What a slow link adds to reading a prefix of 32k tokens from each remote server.
+
+ucm reads through a relay, with and without a delay of 20 ms on each request. At TP 1 the model has
+an eighth of the layers, so that the prefix is 512 MiB. Mooncake's relay delays only its master.
+"""
 
 from __future__ import annotations
 

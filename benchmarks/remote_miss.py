@@ -1,4 +1,10 @@
-"""What asking the remote tier adds to the first token of a request that misses."""
+"""What asking the remote tier adds to the first token of a request that misses.
+
+Two real servers with a tiny model get new prompts. One has no remote tier, and the other reaches it
+through a relay that adds 5 ms. A miss asks one question, so a plain client's round trip is left
+out. The rest is the cost of handing the question to a thread and a client process, and of polling
+for the answer. With S3, signing and sending the request add to that.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Reopening a full SSD tier, against the file store that also keeps an index."""
+"""Reopening a full SSD tier, against the file store that also keeps an index.
+
+Both rebuild their index from a warm page cache. HiCacheFastFile is given a size cap, because it
+keeps no index without one.
+"""
 
 from __future__ import annotations
 

@@ -3,6 +3,12 @@
 Two ranks, each a process, make the scheduler's calls on SGLang's real radix tree: once with ucm
 attached and once without. The difference holds everything that the switch brings, whether the code
 is ucm's or SGLang's. The CUDA copy path runs on a stand-in for the driver, which copies nothing.
+
+That counts lookups, INFO logs, page hashing, the ranks' votes as real Gloo all-reduces, and ucm's
+work for each launch, event and layer wait. Eight ranks would vote more slowly, and on two cores a
+vote also waits for a free core. It leaves out the time inside CuPy, torch and the driver and the
+wait for a load's verdict, which need a GPU, and the SSD's reads, which other threads do. The pages
+have 32 layers but few bytes, since this thread never touches the bytes.
 """
 
 from __future__ import annotations
@@ -203,7 +209,7 @@ def run(long: bool) -> Iterator[Row]:
         added = [ours["all"] - plain["all"] for ours, plain in pairs]
         measure = f"Scheduler time added to a 32k-token {case}"
         limit = "a fixed limit", [REQUEST_LIMIT_MS], 1
-        yield row(measure, "ms", added, *limit, at_most=True, headline=case == "RAM hit")
+        yield row(measure, "ms", added, *limit, at_most=True)
     for measure, unit, kind in (
         ("page hashing", "ms", "hashing"),
         ("votes between the ranks", "ms", "votes"),

@@ -1,4 +1,9 @@
-"""Time to first token after a long prefix, by where the prefix is found."""
+"""Time to first token after a long prefix, by where the prefix is found.
+
+A client times the first streamed token after a cached prefix of 94 MB and one uncached token. The
+tier of every hit is checked against the response and the log. The raw read is a direct read of as
+many bytes from the same disk.
+"""
 
 from __future__ import annotations
 
@@ -128,8 +133,8 @@ def run(long: bool) -> list[Row]:
     ram, ssd = (f"First token, {PREFIX_TOKENS:,}-token prefix {at}" for at in ("in RAM", "on SSD"))
     device = "a hit in SGLang's own cache", ms["device"]
     return [
-        row(ram, "ms", ms["RAM"], *device, 1.15, at_most=True, headline=True),
-        row(ssd, "ms", ms["SSD"], *device, at_most=True, headline=True),
+        row(ram, "ms", ms["RAM"], *device, 1.15, at_most=True),
+        row(ssd, "ms", ms["SSD"], *device, at_most=True),
         row(ssd, "ms", ms["SSD"], "1.15 such hits plus 1.2 raw reads", allowed, 1, at_most=True),
         row("First token, the prefix recomputed on one CPU thread", "ms", ms["recompute"]),
     ]

@@ -1,4 +1,9 @@
-"""What ucm costs when nothing hits: throughput against the same server without the plugin."""
+"""What ucm costs when nothing hits: throughput against the same server without the plugin.
+
+The same new prompt of 128 tokens goes to both servers, in alternating order. ucm stores it in RAM
+and on SSD during the request. Both servers are started twice, because two processes of one program
+differ a little in speed.
+"""
 
 from __future__ import annotations
 
@@ -51,4 +56,4 @@ def run(long: bool) -> list[Row]:
     samples = [pair for start in range(starts) for pair in paired_rates(each_s, start % 2 == 0)]
     ours, plain = zip(*samples, strict=True)
     measure = "Throughput when nothing hits"
-    return [row(measure, "tokens/s", ours, "SGLang without ucm", plain, 0.97, headline=True)]
+    return [row(measure, "tokens/s", ours, "SGLang without ucm", plain, 0.97)]

@@ -1,4 +1,8 @@
-"""Conversations that outgrow the device pool, with and without ucm."""
+"""Conversations that outgrow the device pool, with and without ucm.
+
+Each turn adds 128 tokens, and two requests are open at a time. The workload runs once on each
+server, so its ratios have no interval.
+"""
 
 from __future__ import annotations
 

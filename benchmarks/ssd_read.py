@@ -1,4 +1,14 @@
-"""Cold reads from SSD into RAM, against fio and the peers' file stores on the same disk."""
+"""Cold reads from SSD into RAM, against fio and the peers' file stores on the same disk.
+
+One rank reads 256 MiB with O_DIRECT. At TP 8, ucm reads one head out of each stored page, and the
+original UCM reads whole files of 1 MiB. Only ucm verifies checksums, and each peer runs at the best
+of several settings. All sides read into huge pages, whereas a server takes them only as far as the
+kernel supplies them quickly. Reads into small pages are slower.
+
+The CPU time is that of ucm's whole process. It is compared with the sum of what fio reports for
+itself and what one thread needs to checksum as many bytes. Beyond the checksum, ucm spends it
+mostly in the kernel, where a thread sleeps and wakes for each read.
+"""
 
 from __future__ import annotations
 
@@ -78,7 +88,6 @@ def reads(
             name,
             rates(size_bytes, seconds[name]),
             TARGET if name in judged else None,
-            headline=tp == 8 and name in limit,
         )
     ms_a_gb = {name: np.array(each) * 1e12 / size_bytes for name, each in cpu_s.items()}
     for name in limit_cpu:

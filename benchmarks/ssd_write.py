@@ -1,4 +1,9 @@
-"""Writes from RAM to SSD against fio, and what writes and reads take from each other."""
+"""Writes from RAM to SSD against fio, and what writes and reads take from each other.
+
+ucm writes 256 MiB into a full tier, and is timed from the first checksum to the last write. In the
+second row, a page of 32 KiB is read every 10 ms meanwhile. The third row reads 256 MiB while such a
+write is running.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,11 @@
-"""Creating a RAM tier, against one thread that touches as many pages of shared memory."""
+"""Creating a RAM tier, against one thread that touches as many pages of shared memory.
+
+Most of ucm's lead comes from huge pages, so a host that has none to spare gains only from the
+threads. A server does all but the last step while its weights load.
+
+Before each run, as much memory is used and freed. Without that, a virtual machine that has handed
+its free memory back waits about a second for each GiB, and ucm is then no faster.
+"""
 
 from __future__ import annotations
 

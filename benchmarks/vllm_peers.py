@@ -1,4 +1,14 @@
-"""Two workloads that outgrow the RAM, replayed by `vllm bench serve` against each connector."""
+"""Two workloads that outgrow the RAM, replayed by `vllm bench serve` against each connector.
+
+Two requests are open at a time. In the first workload, eight agents share a system prompt and take
+four turns each. The second asks three questions about each of six documents of 1,024 tokens. The
+restored tokens are those that vLLM counts as coming from a connector. peers/vllm_connectors.py
+describes the servers.
+
+LMCache evicts from RAM once a second, and drops new blocks while its RAM is full. That hurts it
+more with 64 MiB than it would at a real size. So it also runs with earlier eviction, and with its
+RAM as a mere buffer for the disk, and each row shows the best of the three.
+"""
 
 from __future__ import annotations
 
@@ -105,7 +115,6 @@ def run(long: bool) -> Iterator[Row]:
             figures = {name: samples[workload, unit, name] for name in (UCM, *chain(*rivals))}
             for settings in rivals:
                 _, best = max((sum(figures[name]), name) for name in settings)
-                leads = (workload, measure, settings[0]) == ("agents", "Throughput", LMCACHE)
                 if (best, unit) != (PLAIN, "tokens"):
                     what = f"{measure} under vLLM, {workload}"
-                    yield row(what, unit, figures[UCM], best, figures[best], 1, headline=leads)
+                    yield row(what, unit, figures[UCM], best, figures[best], 1)

@@ -1,4 +1,12 @@
-"""Single requests to vLLM with ucm and each rival: a RAM hit, a miss, and a hit after a kill."""
+"""Single requests to vLLM with ucm and each rival: a RAM hit, a miss, and a hit after a kill.
+
+A hit restores 1,024 of a prompt's 1,040 tokens. A miss is a new prompt of 256 tokens, and the
+servers for its first row are started four times. For the last row, the server is killed a second
+after it has computed a prompt. peers/vllm_connectors.py describes the servers.
+
+vLLM loads a hit in steps of their own, and sleeps for a millisecond after each. With the copy of 16
+MiB, that is most of what a RAM hit adds to this model's short forward pass.
+"""
 
 from __future__ import annotations
 

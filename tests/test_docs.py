@@ -5,9 +5,13 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.support import present, results
+
 ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), results.PUBLISHED / "README.md"])
 SOURCE_PATH = r"(?:ucm|csrc|tests|benchmarks|deploy|examples|scripts)/[a-z0-9_./-]+"
+DOCS_PAGE = r"\bdocs/[\w/-]+\.md"
+TEXT = (".py", ".cpp", ".h", ".cu", ".yaml", ".json")
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
@@ -35,6 +39,18 @@ def test_every_link_leads_somewhere(page):
 def test_every_named_file_exists(page):
     paths = re.findall(f"`({SOURCE_PATH})`", prose(page))
     assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_every_page_that_the_code_names_exists():
+    folders = ("ucm", "csrc", "benchmarks", "deploy", "examples")
+    files = [file for name in folders for file in (ROOT / name).rglob("*") if file.suffix in TEXT]
+    named = {(page, file) for file in files for page in re.findall(DOCS_PAGE, file.read_text())}
+    assert named and [pair for pair in named if not (ROOT / pair[0]).exists()] == []
+
+
+def test_the_tables_of_figures_show_the_published_results():
+    for page, text in present.pages(results.published()).items():
+        assert page.read_text() == text, "run `make bench ARGS=--publish`"
 
 
 @pytest.mark.parametrize("way", ["out", "back"])

@@ -1,4 +1,13 @@
-"""vLLM with no connector, with ucm and with each peer: one model, and equal RAM and disk."""
+"""vLLM with no connector, with ucm and with each peer: one model, and equal RAM and disk.
+
+The model has random weights and 16 KiB of KV for each token. vLLM's own cache holds 2,048 tokens,
+in blocks of 32. Each connector gets 64 MiB of RAM and 1 GiB of the same disk, and stores generated
+tokens too. All copy on the CPU, so the figures say nothing about copies to a GPU.
+
+vLLM's OffloadingConnector has a file tier without a cap below its RAM. LMCache 0.5.7.post1 runs in
+multiprocess mode, since its other mode has no CPU path, with its native file adapter and direct
+I/O. vllm_stand_ins.py supplies what the two lack here.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""The page geometry, interleaved runs and temporary folders."""
+"""The page geometry, interleaved runs and temporary folders.
+
+Unless a benchmark says otherwise, the KV has 32 layers with 8 heads of size 128 in bf16, and a page
+holds 64 tokens. That makes 8 MiB a page at TP 1, and 1 MiB for one rank at TP 8. The bytes are
+random, and checksums are on.
+"""
 
 from __future__ import annotations
 

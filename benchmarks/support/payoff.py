@@ -1,4 +1,14 @@
-"""A real server whose SSD or remote tier is slowed to a multiple of the time of recomputing."""
+"""A real server whose SSD or remote tier is slowed to a multiple of the time of recomputing.
+
+The server restores prefixes of 1,024 tokens from one lower tier, which a preloaded library slows.
+ucm runs with UCM_STAGE_TIMEOUT_MS=auto, and begins each speed without knowing any rate. It is
+compared with the better of two fixed policies on the same server: "never load" has no lower tier,
+and "always load" has a deadline of ten minutes.
+
+An idle server gets one request at a time, and ucm is timed from the sixth on. A saturated one gets
+twelve at once. There ucm can beat both policies, because it loads some prefixes while it recomputes
+others.
+"""
 
 from __future__ import annotations
 

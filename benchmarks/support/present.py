@@ -5,15 +5,76 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import leather
 
-from benchmarks.support.results import ROOT, Result, Row, Spread
+from benchmarks.support.results import PUBLISHED, ROOT, Result, Row, Spread
 from ucm.analysis.charts import COLOURS, GREY, Axis
 
-PAGE = ROOT / "docs" / "performance.md"
-README = ROOT / "README.md"
+
+class Pick(NamedTuple):
+    """A row that the manual shows, found by how its measure and its reference begin."""
+
+    benchmark: str
+    measure: str
+    reference: str
+    title: str
+    against: str
+
+    def row(self, results: Mapping[str, Result]) -> Row:
+        (found,) = (
+            row
+            for row in results[self.benchmark].rows
+            if row.measure.startswith(self.measure)
+            and row.reference_name.startswith(self.reference)
+        )
+        return replace(found, measure=self.title, reference_name=self.against)
+
+
+_AGENTS = "vllm_peers", "Throughput under vLLM, agents"
+_DOCUMENTS = "vllm_peers", "Throughput under vLLM, long documents"
+_VLLM_HIT = "vllm_requests", "First token after a RAM hit"
+_VLLM_MISS = "vllm_requests", "Throughput when nothing hits"
+_OWN = "vLLM's offloading"
+_GPU_HIT = "A hit in SGLang's own cache"
+_LIMIT = "A fixed limit"  # on the time that ucm adds
+# fmt: off
+_IN_README = [
+    Pick(*_AGENTS, "Offloading", "vLLM: throughput for agents", _OWN),
+    Pick(*_DOCUMENTS, "Offloading", "vLLM: throughput for long documents", _OWN),
+    Pick(*_VLLM_MISS, "Offloading", "vLLM: throughput when nothing hits", _OWN),
+    Pick(*_VLLM_HIT, "Offloading", "vLLM: first token after a RAM hit", _OWN),
+    Pick("lookup", "Lookup of 512 pages on SSD", "HiCacheFast",
+         "SGLang: lookup of 512 pages on SSD", "HiCache's fast file store"),
+    Pick("scheduler_time", "Scheduler time added to a 32k-token RAM hit", "",
+         "SGLang: scheduler time added to a 32k-token RAM hit", _LIMIT),
+]
+_IN_PERFORMANCE = [
+    *_IN_README,
+    Pick(*_AGENTS, "LMCache", "vLLM: throughput for agents", "LMCache"),
+    Pick(*_VLLM_HIT, "A hit", "vLLM: first token after a RAM hit", "A hit in vLLM's own cache"),
+    Pick(*_VLLM_MISS, "No connector", "vLLM: throughput when nothing hits", "No connector"),
+    Pick("server_hits", "First token, 2,048-token prefix in RAM", "a hit",
+         "SGLang: first token after a RAM hit", _GPU_HIT),
+    Pick("server_hits", "First token, 2,048-token prefix on SSD", "a hit",
+         "SGLang: first token after an SSD hit", _GPU_HIT),
+    Pick("server_misses", "Throughput", "", "SGLang: throughput when nothing hits", "No plugin"),
+    Pick("pool_copy", "RAM to pool, TP 8", "", "RAM to pool, TP 8", "memcpy"),
+    Pick("pool_copy", "Pool to RAM with checksums, TP 8", "", "Pool to RAM, TP 8", "memcpy"),
+    Pick("ssd_read", "Cold SSD to RAM, TP 8", "fio", "Cold SSD to RAM, TP 8", "fio"),
+    Pick("eviction", "Chat: hit rate at 2,000", "", "Hit rate of a small cache, chat", "LRU"),
+]
+# fmt: on
+_CHART = "targets.svg"
+_RESULTS_HEAD = f"""# Results
+
+`make bench ARGS=--publish` writes this page, and [Performance](../../docs/performance.md) says how
+to read it. Each heading links to the benchmark, whose docstring gives its method.
+
+![Each result against its target]({_CHART})"""
 _BLOCK = re.compile(r"<!-- (?!end )(\w+) -->\n.*?<!-- end -->", re.DOTALL)
 _COLOUR_BY_VERDICT = {"met": COLOURS[0], "missed": COLOURS[1]}
 
@@ -48,14 +109,15 @@ def table(rows: Sequence[Row]) -> str:
 
 
 def summary(rows: Sequence[Row]) -> str:
-    """Ratios alone, each said in a way that shows whether more or less is better."""
+    """One figure a row, said in a way that shows whether more or less is better."""
     lines = [["Measure", "Against", "ucm"]]
     for row in rows:
-        assert row.ratio is not None and row.reference is not None
-        against = re.sub(r" \(.*\)", "", row.reference_name)
-        words = "Takes {} times as long" if row.at_most else "Runs at {} times the speed"
-        figure = f"{against}, {_number(row.reference.median)} {row.unit}"
-        lines.append([row.measure, figure, words.format(f"{row.ratio.median:.2f}")])
+        assert row.ratio is not None
+        if row.reference_name == _LIMIT:
+            lines.append([row.measure, "No plugin", f"Adds {row.ours.median:.0f} {row.unit}"])
+        else:
+            words = "Takes {:.2f} times as long" if row.at_most else "Runs {:.2f} times as fast"
+            lines.append([row.measure, row.reference_name, words.format(row.ratio.median)])
     return _markdown(*lines)
 
 
@@ -76,25 +138,29 @@ def draw_chart(rows: Sequence[Row], path: Path) -> None:
     chart.to_svg(str(path), 1200, 120 + 24 * len(bars))
 
 
-def rewrite_docs(results: Mapping[str, Result]) -> None:
-    """Fills each block that a `<!-- NAME -->` line opens and an `<!-- end -->` line closes."""
-    names = [name for name in _BLOCK.findall(PAGE.read_text()) if name in results]
-    rows = [row for name in names for row in results[name].rows]
-    headlines = [row for row in rows if row.headline]
+def pages(results: Mapping[str, Result]) -> dict[Path, str]:
+    """The text of each page that shows results.
+
+    In the manual, they fill the blocks between a `<!-- NAME -->` line and an `<!-- end -->` line.
+    """
+    machines = " or ".join(sorted({result.machine for result in results.values()}))
     blocks = {
-        "headline": table(headlines),
-        "summary": summary(headlines),
-        "machine": f"The machine had {' or '.join(sorted({results[n].machine for n in names}))}.",
+        "summary": summary([pick.row(results) for pick in _IN_README]),
+        "main": table([pick.row(results) for pick in _IN_PERFORMANCE]),
+        "machine": f"The machine had {machines}.",
     }
-    for name in names:
-        if others := [row for row in results[name].rows if not row.headline]:
-            blocks[name] = table(others)
 
     def filled(block: re.Match[str]) -> str:
-        return "\n".join(
-            filter(None, [f"<!-- {block[1]} -->", blocks.get(block[1]), "<!-- end -->"])
-        )
+        return f"<!-- {block[1]} -->\n{blocks[block[1]]}\n<!-- end -->"
 
-    for page in (PAGE, README):
-        page.write_text(_BLOCK.sub(filled, page.read_text()))
-    draw_chart(rows, PAGE.with_suffix(".svg"))
+    manual = ROOT / "README.md", ROOT / "docs" / "performance.md"
+    sections = [f"## [{name}](../{name}.py)\n\n{table(one.rows)}" for name, one in results.items()]
+    return {page: _BLOCK.sub(filled, page.read_text()) for page in manual} | {
+        PUBLISHED / "README.md": "\n\n".join([_RESULTS_HEAD, *sections]) + "\n"
+    }
+
+
+def rewrite_docs(results: Mapping[str, Result]) -> None:
+    for page, text in pages(results).items():
+        page.write_text(text)
+    draw_chart([row for result in results.values() for row in result.rows], PUBLISHED / _CHART)

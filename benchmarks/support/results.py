@@ -35,7 +35,6 @@ class Row:
     ratio: Spread | None = None
     target: float | None = None
     at_most: bool = False
-    headline: bool = False
 
     @property
     def verdict(self) -> str:
@@ -64,7 +63,6 @@ def row(
     target: float | None = None,
     *,
     at_most: bool = False,
-    headline: bool = False,
 ) -> Row:
     """Compares ucm's samples with those of a reference, if there is one.
 
@@ -77,7 +75,7 @@ def row(
     divisors = list(reference) * len(ours) if len(reference) == 1 else reference
     ratio = spread([mine / theirs for mine, theirs in zip(ours, divisors, strict=True)])
     compared = reference_name, spread(reference), ratio
-    return Row(measure, unit, spread(ours), *compared, target, at_most, headline)
+    return Row(measure, unit, spread(ours), *compared, target, at_most)
 
 
 @dataclass(frozen=True)
@@ -104,7 +102,7 @@ def adopt(names: Iterable[str]) -> None:
 
 
 def published() -> dict[str, Result]:
-    return {path.stem: _read(path) for path in PUBLISHED.glob("*.json")}
+    return {path.stem: _read(path) for path in sorted(PUBLISHED.glob("*.json"))}
 
 
 def _read(path: Path) -> Result:

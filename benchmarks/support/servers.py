@@ -1,4 +1,9 @@
-"""Real SGLang servers with a small real model, and timed requests to them."""
+"""Real SGLang servers with a small real model, and timed requests to them.
+
+The model is SmolLM2-135M-Instruct in float32, on one compute thread and with INFO logs. Expiry,
+tenant shares, traces and KV events are on. The overlap scheduler is off, because on a CPU it would
+add a forward pass before the first token.
+"""
 
 from __future__ import annotations
 

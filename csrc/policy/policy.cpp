@@ -1,3 +1,16 @@
+// The queues and the prefix tree. Each group of pages (groups.h) is a queue in order of last use,
+// and the victim is the childless page of the least worth (model.h). A page whose turn comes while
+// it is pinned or has children is parked, so each operation takes constant amortised time.
+//
+// The policy's limits:
+// - It misses a page's return after 8 to 16 times the cache's size in new pages. It remembers six
+//   evicted pages for each id, and one pace for every four.
+// - A pace counts from a conversation's ninth turn, of those that missed the GPU cache.
+// - It forgets the return rates at a rebuild, and when a tier that has been full doubles or halves.
+//   Pages keep their uses and paces, but a reboot loses the paces.
+// - Only a RAM tier with no tier below it declines newcomers, since pages pass through the others.
+//   Those store a newcomer and evict it next, which costs the room of about one prompt.
+
 #include "policy/policy.h"
 
 #include <algorithm>

@@ -1,5 +1,5 @@
 # SGLang servers with one GPU each. All pods on a node share one RAM tier and one SSD tier.
-# Replace IMAGE and MODEL, and set the sizes for your nodes. docs/deployment.md explains the rest.
+# Replace IMAGE and MODEL, and set the sizes for your nodes. docs/operating.md explains the rest.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

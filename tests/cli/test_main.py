@@ -29,7 +29,7 @@ def test_help_lists_every_command_and_imports_none():
 @pytest.mark.parametrize("name", NAMES)
 def test_each_command_has_help_and_a_place_in_the_manual(host, name):
     assert f" {name} [OPTIONS]" in host.run(name, "--help").stdout
-    assert f"`ucm {name}" in (Path(__file__).parents[2] / "docs/cli.md").read_text()
+    assert f"`ucm {name}" in (Path(__file__).parents[2] / "docs/operating.md").read_text()
 
 
 def test_version(host):

@@ -42,7 +42,7 @@ def test_dashboard_query_names_real_metrics_and_labels(query):
 
 
 def test_the_manual_lists_every_metric_and_no_other():
-    named = set(NAME.findall((ROOT / "docs/metrics.md").read_text()))
+    named = set(NAME.findall((ROOT / "docs/observing.md").read_text()))
     assert METRICS.keys() <= named <= METRICS.keys() | series().keys()
 
 

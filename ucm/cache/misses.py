@@ -1,4 +1,4 @@
-"""Says why a request's hit ended where it did. docs/logs.md defines the reasons."""
+"""Says why a request's hit ended where it did. docs/observing.md defines the reasons."""
 
 from __future__ import annotations
 

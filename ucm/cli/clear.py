@@ -69,7 +69,11 @@ def command(
     """Drop cached pages and erase their bytes, safely beside running servers.
 
     A page must meet every condition that you give. The RAM tier's memory is freed only when all of
-    it is cleared and no server is running. Files that are not ucm's are left alone.
+    it is cleared and no server is running. The GPU cache, other hosts' own tiers and files that are
+    not ucm's are left alone.
+
+    Without --yes, a script is only told what would be dropped, with exit status 2. If you select by
+    tenant or age and one of the servers' tiers cannot be cleared, the exit status is 1.
     """
     if salt is not None and tenant is not None:
         raise common.BadUsage("Give either --salt or --tenant.")

@@ -94,8 +94,9 @@ class DemoStep:
 def command(engine: Engine, model: str, cpu: bool, as_json: bool) -> None:
     """Start an engine with a small model; show a cold request, then hits from RAM and from SSD.
 
-    The tiers are temporary, and your own cache is not touched. The status is 1 unless both hits
-    happen and give the same output as a hit in the engine's own cache.
+    It uses two temporary tiers of 1 GiB, one on the disk that UCM_DISK_PATH names, and your own
+    cache is not touched. The status is 1 unless both hits happen and give the same output as a hit
+    in the engine's own cache.
     """
     settings = common.settings()
     serve.require_engine(engine)

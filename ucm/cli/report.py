@@ -35,8 +35,13 @@ def command(
 ) -> None:
     """Sum up hit rates, misses, time saved and load times from server logs.
 
-    A LOG is a file, which may be compressed, a folder of files, or - for standard input. Other
-    programs' lines, prefixes and colours are skipped.
+    A LOG is a file, which may be compressed, a folder of files, or - for standard input. Lines may
+    come in any order, with the prefixes or JSON of kubectl, Docker, journald or syslog. Other
+    programs' lines are skipped, but a logged prompt that quotes one of ucm's lines counts as one.
+
+    A tier's tokens are those that were loaded from it. Their sum exceeds ucm's hits if a retracted
+    request loads again, and falls short if a request is aborted. Staging times cover only the loads
+    from SSD or remote. Percentiles are exact for 2,048 distinct values, and else within 0.5%.
 
     \b
     ucm report server.log server.log.1.gz --html report.html

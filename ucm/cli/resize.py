@@ -25,9 +25,12 @@ from ucm.units import MIB
 def command(disk_size: int | values.Percentage, as_json: bool) -> None:
     """Change the SSD tier's cap, safely beside running servers.
 
-    They go on serving and use the new cap at once. To get under a smaller cap, the files that were
-    used longest ago are deleted. The RAM tier cannot be resized while a server uses it: restart the
-    servers with a new UCM_HOST_SIZE.
+    They go on serving and use the new cap at once, as far as their index has room. To get under a
+    smaller cap, the files that were used longest ago are deleted, and those with kept pages last.
+    If you set UCM_DISK_SIZE, change that too, or it applies again once all servers have stopped.
+
+    The RAM tier cannot be resized while a server uses it: restart the servers with a new
+    UCM_HOST_SIZE.
     """
     settings = common.settings()
     total_bytes = machine.space_of(settings.disk_path).total_bytes

@@ -41,6 +41,11 @@ def command(engine: Engine, cpu: bool, engine_args: tuple[str, ...]) -> None:
     Every other argument goes to the engine, and wins over those that --cpu adds. Ctrl-C stops the
     server gracefully; a second one kills it.
 
+    With --cpu, vLLM's pool has 1 GiB and there is no speculative decoding. SGLang's pool holds
+    16,384 tokens, and its ranks share the cores unless you set OMP_NUM_THREADS. LoRA then needs
+    --lora-backend torch_native. Speculative decoding must be greedy, needs
+    --speculative-eagle-topk 1, and does not work with recurrent models.
+
     \b
     ucm serve --model-path Qwen/Qwen3-8B --tp 2
     ucm serve --engine vllm Qwen/Qwen3-8B -tp 2

@@ -60,7 +60,11 @@ def _sizes(_ctx: click.Context, _option: object, values: tuple[str, ...]) -> lis
     callback=_sizes,
     help="Cache sizes such as 64GiB,1TiB. They need --model, or another way to size a token.",
 )
-@click.option("--model", type=click.Path(path_type=Path), help="A config.json, or its folder.")
+@click.option(
+    "--model",
+    type=click.Path(path_type=Path),
+    help="A config.json, or its folder. Window layers count in full; recurrent ones are refused.",
+)
 @click.option("--layers", type=_POSITIVE, metavar="N", help="Attention layers.")
 @click.option("--kv-heads", type=_POSITIVE, metavar="N", help="KV heads, over all ranks.")
 @click.option("--head-dim", type=_POSITIVE, metavar="N", help="The dimension of a head.")
@@ -98,7 +102,11 @@ def command(
 
     TRACE is the folder that a server's UCM_TRACE_PATH names, or a file with one request a line, as
     in {"hash_ids": [0, 1, 2]}, with one id for each block of the prompt. A file may be compressed,
-    and - is standard input.
+    and - is standard input. A folder's files are merged by time, as if one cache had served them.
+
+    The replay ignores concurrent requests, kept pages, expiry and the padding of pages, and treats
+    every model as plain attention. It knows of generated tokens only from a server's own trace.
+    Under vLLM, such a trace tells prompts apart by their first image only.
 
     \b
     ucm simulate /var/log/ucm-trace --model ./Qwen3-32B

@@ -121,10 +121,13 @@ def command(
     """Prove on a live server that an external hit happens and gives the same output.
 
     This sends a new random prompt to every replica twice, flushes the device cache, and sends the
-    prompt again. ucm must restore it, and the answer must equal that of the hit on the device.
-    After the flush, the server's other prefixes load from RAM or SSD too. ucm drops nothing.
+    prompt again. ucm must restore it. The output must equal that of the hit on the device, with
+    log-probabilities within 0.5. The flush affects everyone who uses the server, so a script needs
+    --yes. ucm itself drops nothing.
 
-    The server may be SGLang or vLLM. vLLM must be idle, and have VLLM_SERVER_DEV_MODE=1.
+    Give the address of one SGLang or vLLM server, and not of a router. vLLM needs
+    VLLM_SERVER_DEV_MODE=1. It must also be idle and run without --disable-log-stats, because its
+    hits are read from /metrics.
     """
     connection = Connection(url, timeout_s, api_key, admin_api_key)
     info, error = None, None

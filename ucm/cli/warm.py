@@ -36,7 +36,7 @@ _IGNORED_FIELDS = (
     help="Keep the pages for this long, such as 24h, however much else is stored.",
 )
 @common.salt_option("The cache_salt of the requests that are to hit these pages.")
-@click.option("--api-key", envvar="OPENAI_API_KEY", help="The server's key, if it has one.")
+@click.option("--api-key", envvar="OPENAI_API_KEY", show_envvar=True, help="The server's key.")
 @click.option(
     "--parallel",
     type=click.IntRange(1, 256),
@@ -64,9 +64,12 @@ def command(
 ) -> None:
     """Store the prompts of FILE before users ask for them.
 
-    FILE is JSON Lines or one JSON list, and - is standard input. Each line has chat `messages` or a
-    `prompt`. Other fields that shape the prompt, such as `tools`, are passed on. The whole file is
-    checked before anything is sent, and the server generates one token for each line.
+    FILE is JSON Lines or one JSON list, and may be compressed; - is standard input. Each line has
+    chat `messages` or a `prompt`. Other fields that shape the prompt, such as `tools`,
+    `chat_template_kwargs` or an adapter's `model`, are passed on.
+
+    The whole file is checked before anything is sent, and the server generates one token for each
+    line. If it refuses a line, the rest is still sent and the exit status is 1.
     """
     connection = Connection(url, timeout, api_key)
     prompts = dict(_read(file))

@@ -1,6 +1,6 @@
 """A page cache in host RAM, on SSD and on other machines, shared by all processes on a host.
 
-It knows bytes and keys, and imports neither torch nor an engine. docs/store-api.md has the public
+It knows bytes and keys, and imports neither torch nor an engine. docs/python-api.md has the public
 names. A page's way leads through `store`, `pages` and `fetch`. The other modules open the tiers,
 look after them, and serve the commands.
 """

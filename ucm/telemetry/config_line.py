@@ -20,7 +20,7 @@ SMALLEST_GOOD_PAGE_SIZE = 16
 
 @dataclass(frozen=True)
 class EngineFacts:
-    """What only the engine's integration knows. docs/logs.md defines the values."""
+    """What only the engine's integration knows. docs/observing.md defines the values."""
 
     name: str
     version: str | None

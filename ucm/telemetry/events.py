@@ -1,4 +1,4 @@
-"""The log lines and metrics of requests. docs/logs.md defines every field.
+"""The log lines and metrics of requests. docs/observing.md defines every field.
 
 Nothing here may affect a request, and nothing is read for a line that would not be printed.
 """

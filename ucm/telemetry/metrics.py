@@ -1,4 +1,4 @@
-"""ucm's Prometheus metrics. docs/metrics.md lists them.
+"""ucm's Prometheus metrics. docs/observing.md lists them.
 
 They reach an engine's /metrics through prometheus_client's multi-process folder, which must be set
 before that library is imported: so it is imported on first use. Counters of processes with equal

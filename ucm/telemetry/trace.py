@@ -1,4 +1,4 @@
-"""Writes the request traces that `ucm simulate FOLDER` reads. docs/sizing.md defines the lines.
+"""Writes the request traces that `ucm simulate FOLDER` reads. docs/formats.md defines the lines.
 
 The scheduler only queues a request. A thread hashes its tokens with the folder's secret key, so
 that a trace shows which prompts begin alike and nothing of what they say.

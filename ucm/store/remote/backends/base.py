@@ -2,7 +2,7 @@
 
 An object is an immutable byte string with a name. A backend reads it into, and writes it from, an
 offset in the RAM tier's memory. Backends run in the agent process, where several threads call them
-at once and any call may block for ever. docs/remote-backends.md says how to add one.
+at once and any call may block for ever. docs/python-api.md says how to add one.
 """
 
 from __future__ import annotations
