@@ -1,19 +1,90 @@
-"""Tools for patching an engine: wrap a function, or run code once a module is imported."""
+"""Tools for patching an engine.
+
+An integration lists what it wraps or relies on in one table of `Patch` rows. `missing` checks the
+installed engine against that table, and `install` applies it.
+"""
 
 from __future__ import annotations
 
 import functools
 import importlib.util
+import inspect
+import pkgutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
+
+Original = Callable[..., Any]
+Hook = Callable[..., Any]  # It takes the original function, and then that function's arguments.
 
 _MARK = "_ucm_patch"
 
 
-def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+class Patch(NamedTuple):
+    """One name of an engine, such as `Patch("engine.core:Core.step", "self batch", hook)`.
+
+    `parameters` are the leading ones that ucm relies on. With None, `target` may be any attribute,
+    also one that only instances have. A `hook` may be given as "module:function", so that the table
+    can be read before that module can be imported. A row without a hook is only checked.
+    """
+
+    target: str
+    parameters: str | None = None
+    hook: Hook | str | None = None
+
+
+def find(path: str) -> Any:
+    """The object at "module:name.name", or None."""
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        return None
+
+
+def missing(table: Iterable[Patch]) -> list[str]:
+    """The targets that the engine lacks or has changed, without their modules."""
+    names = (patch.target.partition(":")[2] for patch in table if not _is_there(patch))
+    return list(dict.fromkeys(names))
+
+
+def install(table: Iterable[Patch], on: type | None = None) -> None:
+    """Idempotent. Of two hooks on one target, the later row's runs first.
+
+    `on` replaces the targets' class, where that is an interface which `on` implements.
+    """
+    for target, _, hook in table:
+        if hook is not None:
+            owner, name = _split(target)
+            wrap(on or owner, name, pkgutil.resolve_name(hook) if isinstance(hook, str) else hook)
+
+
+def _split(target: str) -> tuple[Any, str]:
+    module, _, path = target.partition(":")
+    owner, _, name = path.rpartition(".")
+    return find(f"{module}:{owner}"), name
+
+
+def _is_there(patch: Patch) -> bool:
+    owner, name = _split(patch.target)
+    if owner is None:
+        return False
+    if patch.parameters is None:
+        return hasattr(owner, name) or _is_used_by_methods(owner, name)
+    function, first = getattr(owner, name, None), patch.parameters.split()
+    return (
+        callable(function) and list(inspect.signature(function).parameters)[: len(first)] == first
+    )
+
+
+def _is_used_by_methods(owner: Any, name: str) -> bool:
+    """An instance's attribute shows in its class only as a name in the code of the methods."""
+    methods = (inspect.unwrap(each) for each in vars(owner).values() if inspect.isfunction(each))
+    return any(name in method.__code__.co_names for method in methods)
+
+
+def wrap(owner: Any, name: str, around: Hook) -> None:
     """Replace `owner.name` with a call of `around(original, ...)`, unless that is done already."""
     if is_wrapped(owner, name, around):
         return
@@ -30,7 +101,7 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
         raise RuntimeError(f"the patch of {owner.__name__}.{name} did not take")
 
 
-def is_wrapped(owner: Any, name: str, around: Callable[..., Any]) -> bool:
+def is_wrapped(owner: Any, name: str, around: Hook) -> bool:
     return around in getattr(getattr(owner, name), _MARK, ())
 
 
