@@ -57,8 +57,16 @@ def unintended_changes(plain, ours, engine):
     return [
         f"{name} from {plain.get(name)} to {ours.get(name)}"
         for name in sorted(plain | ours)
-        if plain.get(name) != ours.get(name) and not f"{name}.".startswith(intended)
+        if plain.get(name) != ours.get(name)
+        and not (f"{name}.".startswith(intended) or is_rounded(name, plain, ours))
     ]
+
+
+def is_rounded(name, plain, ours):
+    """SGLang cuts a pool to whole pages, and then again the window pool that is a share of it."""
+    if not name.endswith("_num_tokens") or plain.get("page_size") == ours.get("page_size"):
+        return False
+    return 0 < int(plain[name]) - int(ours[name]) < 2 * int(ours["page_size"])
 
 
 def launch_in_fork(launcher, recipe, folder, variables):

@@ -21,7 +21,6 @@ from tests.recipes.recipe import Launch, Refused
 from ucm.integration.plugin import Refusal, is_switched_on
 
 FREE_GIB = 40  # what the weights leave of a GPU
-ROUNDING_TOKENS = 64
 GROUPS = ("tp", "attn_tp", "attn_cp", "pp")
 ADDRESS_TYPES = (torch.int32, torch.int64, torch.uint64)  # of tables of slots and of pointers
 # Workspaces, and snapshots of recurrent state that last for one check of a draft.
@@ -48,14 +47,11 @@ def launch(recipe, folder):
         with _recording_layouts() as layouts:
             linker = getattr(_build_tree(args, runner, draft).linker, "cache_linker", None)
     facts = context.get_context().resolved_server_args_dict()
-    tensors = _tensors_of([runner, draft])
-    for name, value in vars(runner.memory_pool_config).items():
-        # A pool holds whole pages, so a larger page rounds its size down.
-        is_size = value and name.endswith("num_tokens")
-        facts[f"pool.{name}"] = value - value % ROUNDING_TOKENS if is_size else value
+    facts |= {f"pool.{name}": value for name, value in vars(runner.memory_pool_config).items()}
     assert (linker is not None) == is_switched_on()
     if linker is not None:
-        _assert_covered(tensors, layouts)
+        pools = [each.token_to_kv_pool for each in (runner, draft) if each]
+        assert_covered([*pools, runner.token_to_kv_pool_allocator.state], layouts)
     return Launch({name: str(value) for name, value in facts.items()}, runner.page_size)
 
 
@@ -178,8 +174,8 @@ def _build_tree(args, runner, draft):
     ).tree_cache
 
 
-def _tensors_of(runners):
-    """Every tensor of a cached prefix that the runners' pools can reach, by the path to it."""
+def _tensors_of(pools):
+    """Every tensor of a cached prefix that SGLang's pools can reach, by the path to it."""
     found, seen = {}, set()
 
     def visit(path, value):
@@ -195,9 +191,7 @@ def _tensors_of(runners):
             for name in (*getattr(value, "__dict__", ()), *getattr(value, "__struct_fields__", ())):
                 visit(f"{path}.{name}", getattr(value, name))
 
-    for runner in filter(None, runners):
-        visit("kv", runner.token_to_kv_pool)
-        visit("state", runner.token_to_kv_pool_allocator.state)
+    visit("pools", pools)
     return found
 
 
@@ -211,7 +205,7 @@ def _storages(tensors):
     return {storage.data_ptr(): (path, storage.nbytes()) for path, storage in storages}
 
 
-def _assert_covered(tensors, layouts):
+def assert_covered(pools, layouts):
     """Only the rows after a tensor's last whole page may be left, as no slot names them."""
     covered, page_bytes = Counter(), {}
     for buffer in (buffer for layout in layouts for buffer in layout.buffers):
@@ -220,7 +214,7 @@ def _assert_covered(tensors, layouts):
         page_bytes[address] = buffer.view[0].numel()
     lacking = {
         path: f"{covered[address]} of {size} bytes"
-        for address, (path, size) in _storages(tensors).items()
+        for address, (path, size) in _storages(_tensors_of(pools)).items()
         if size and not 0 <= size - covered[address] < page_bytes.get(address, 0)
     }
     assert not lacking, f"ucm's pools cover {dict(itertools.islice(lacking.items(), 5))}"
