@@ -106,7 +106,7 @@ def cpu_attention_with_kv_cache(
     size, fp8 = key_cache.shape[2], _fp8(kv_cache_dtype)
 
     def read(cache: Tensor, cache_scale: float, table: Tensor, first: int, end: int) -> Tensor:
-        blocks = cache.transpose(0, 1).index_select(1, table[first // size : -(-end // size)])
+        blocks = cache[table[first // size : -(-end // size)].long()].transpose(0, 1)
         tokens = blocks.flatten(1, 2)[:, first % size :][:, : end - first]
         return tokens.view(fp8).float() * cache_scale if fp8 else tokens
 
