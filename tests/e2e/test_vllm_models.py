@@ -158,6 +158,9 @@ def test_an_image_hits_only_with_the_same_image(new_vllm):
     assert other.external_tokens == 32
     assert other.logprobs != pytest.approx(cold.logprobs, abs=1e-2)
     assert_same_answer(server, ask(1), cold, host_tokens=144)
+    embeddings = [{"type": "image_embeds", "image_embeds": "AAAA"}]
+    body = {"messages": [{"role": "user", "content": embeddings}]}
+    assert "--enable-mm-embeds" in server.post("/v1/chat/completions", body).text
 
 
 @on("vllm_tp1")

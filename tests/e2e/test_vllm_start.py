@@ -254,11 +254,6 @@ def test_another_version_of_vllm_gives_one_clear_error(tmp_path):
     assert "vLLM 0 is installed, but this ucm supports only vLLM 0.35" in refusal_of(server)
 
 
-def test_expandable_segments_stop_start_up_by_name():
-    server = VllmServer(env={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
-    assert "unset expandable_segments:True or enable the cumem" in server.start_fails()
-
-
 def test_without_the_switch_nothing_of_ucm_runs(new_vllm):
     server = new_vllm(switch="off")
     assert hits_twice(server, IDS) == (0, 0)

@@ -117,6 +117,77 @@ def test_compressed_mla_beside_a_window(settings):
     assert round_trip(groups, settings, layout="BLHNC", tp=2) == 192
 
 
+def small_blocks():
+    """Like DeepSeek-V4: pages of 64 tokens, and windows in blocks of 4 and of 16."""
+    tiny, small = heads(2, block_size=4, head_size=256), heads(2, head_size=64)
+    return [
+        group("full", heads(2, block_size=64)),
+        group("tiny", tiny, WINDOW, sliding_window=32),
+        group("small", small, WINDOW, sliding_window=96),
+    ]
+
+
+def pools_of(engine):
+    return [table.format.pool for table in engine.ranks[0].worker.handshake.tables]
+
+
+@pytest.mark.parametrize("layout", ["LBNHC", "BLHNC"])
+def test_a_groups_small_blocks_are_copied_together_and_pass_the_audit(layout, settings):
+    audited = settings.model_copy(update={"audit_rate": 1.0})
+    with Engine(small_blocks(), audited, layout, tp=2) as engine:
+        launches = engine.ranks[0].gpu.launches
+        engine.compute(TOKENS)
+        launches.clear()
+        assert engine.restore(TOKENS) == 192
+        assert [launch[0] for launch in launches].count("scatter") == len(small_blocks())
+
+
+@pytest.mark.parametrize(
+    ("groups", "pools", "shapes"),
+    [
+        ([group("kv", heads())], ["kv"], "d184b8326f8863097187b21297407100"),
+        (
+            [
+                group("full", heads(2, block_size=32)),
+                group("window", heads(2, head_size=32), WINDOW, sliding_window=64),
+            ],
+            ["kv0", "window1.0", "window1.1"],
+            "9568ad9a95800133ad5e17a7128d78dd",
+        ),
+        (
+            small_blocks(),
+            ["kv0", *(f"window1.{n}" for n in range(8, 16)), *(f"window2.{n}" for n in range(4))],
+            "11bc61ea17d1749c2e9a66adfd794028",
+        ),
+    ],
+    ids=["plain", "two blocks a page", "small blocks"],
+)
+def test_pages_have_the_names_that_release_0_2_gave(groups, pools, shapes, settings):
+    with Engine(groups, settings) as engine:
+        assert pools_of(engine) == pools
+        assert engine.ranks[0].worker.handshake.ingredients["shapes"] == shapes
+        engine.compute(TOKENS)
+        assert engine.restore(TOKENS) == 192
+
+
+def test_heads_that_release_0_2_stored_for_each_rank_go_on_hitting(settings):
+    """It did not know that ranks repeat the heads of a draft, or of MiniMax-M3's sparse layers."""
+
+    def engine(heads_known):
+        return Engine([group("kv", heads(1))], settings, tp=4, heads=heads_known, heads_in_0_2=0)
+
+    def parts(engine):
+        return engine.ranks[0].worker.handshake.tables[0].format.parts
+
+    with engine(2) as fresh:
+        assert parts(fresh) == 2
+    with engine(4) as released:
+        released.compute(TOKENS)
+    with engine(2) as upgraded:
+        upgraded.heads = 4
+        assert (parts(upgraded), upgraded.restore(TOKENS)) == (4, 192)
+
+
 def state_groups(**params):
     shapes = {"shapes": ((3, 24), (2, 8, 16)), "dtypes": (torch.bfloat16, torch.float32)}
     state = MambaSpec(block_size=16, page_size_padded=heads(2).page_size_bytes, **shapes)
@@ -136,8 +207,8 @@ def test_recurrent_state_hits_only_where_it_was_kept(layout, settings):
     [
         (state_groups(), "--enable-prefix-caching"),
         (
-            [group("kv", heads(), managers.ChunkedLocalAttentionManager, attention_chunk_size=64)],
-            "ChunkedLocalAttentionManager.*--disable-hybrid-kv-cache-manager",
+            [group("kv", heads(), managers.RSWAManager, rswa_window=64)],
+            "RSWAManager. Serve this model without ucm",
         ),
     ],
     ids=["state without prefix caching", "unknown manager"],

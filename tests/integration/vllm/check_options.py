@@ -12,13 +12,14 @@ from ucm.integration.plugin import Refusal
 from ucm.integration.vllm import activation, identity, refusals
 
 
-def configured(**options):
+def configured(model="LONG_ROPE_MODEL", **options):
+    """As a script would select ucm, without the switch."""
     transfer = KVTransferConfig(
         kv_connector=activation.CONNECTOR,
         kv_connector_module_path=activation.CONNECTOR_MODULE,
         kv_role="kv_both",
     )
-    model = os.environ["LONG_ROPE_MODEL"]
+    model = os.environ[model]
     arguments = EngineArgs(model, enforce_eager=True, kv_transfer_config=transfer, **options)
     return arguments.create_engine_config()
 
@@ -50,6 +51,24 @@ def test_dynamic_scaling_is_refused_only_where_it_changes_the_table():
     checked(511)
     with pytest.raises(Refusal, match="Pass --max-model-len 511"):
         checked(1024)
+
+
+@pytest.mark.parametrize("is_allowed", [False, True])
+def test_clients_may_send_embeddings_only_if_the_operator_says_so(is_allowed):
+    config = configured("VISION_MODEL", enable_mm_embeds=is_allowed)
+    derived = config.with_hf_config(config.model_config.hf_config)
+    for each in (config, derived):
+        media = each.model_config.multimodal_config
+        assert (media.enable_mm_embeds, media.allow_missing_mm_embeddings) == (is_allowed, False)
+        assert each.kv_transfer_config.is_kv_consumer
+
+
+def test_expandable_segments_are_allowed_for_ucm_but_for_no_other_connector(monkeypatch):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    assert configured().kv_transfer_config.kv_connector == activation.CONNECTOR
+    other = KVTransferConfig(kv_connector="OffloadingConnector", kv_role="kv_both")
+    with pytest.raises(ValueError, match="incompatible with PYTORCH_CUDA_ALLOC_CONF"):
+        EngineArgs(os.environ["LONG_ROPE_MODEL"], kv_transfer_config=other).create_engine_config()
 
 
 def test_every_option_in_the_namespace_is_one_that_vllm_has(config):

@@ -54,6 +54,19 @@ def test_an_empty_step_waits_only_if_all_its_loads_are_brief(requests, are_await
         engine.scheduler.end_loads([load.rid for load in plan.loads], [])
 
 
+def test_an_empty_step_never_waits_if_other_replicas_would_wait_for_it(settings):
+    with Engine(PLAIN, settings, dp=2) as engine:
+        engine.compute(TOKENS)
+        (rank,), plan = engine.ranks, engine.plan_load(TOKENS)
+        rank.worker.handshake.load_bytes_per_s = float("inf")
+        waits = rank.gpu.synchronisations
+        rank.worker.start_loads(plan)
+        assert not rank.worker.ended_loads() and rank.gpu.synchronisations == waits
+        rank.gpu.api.synchronize()
+        assert rank.worker.ended_loads() == {plan.loads[0].rid: True}
+        engine.scheduler.end_loads([plan.loads[0].rid], [])
+
+
 def test_a_hit_that_a_worker_finds_shorter_fails_and_leaves_no_pin(settings):
     with Engine(PLAIN, settings) as engine:
         engine.compute(TOKENS)

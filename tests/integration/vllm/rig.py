@@ -7,7 +7,6 @@ global number of each head. The workers copy through the host build of the CUDA 
 import itertools
 import math
 import zlib
-from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -22,11 +21,11 @@ from vllm.v1.request import Request
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from tests.support.fake_gpu import FakeGpu
-from ucm.cache.rank_cache import RankCache
 from ucm.identity import Namespace
 from ucm.integration.vllm import startup, worker
 from ucm.integration.vllm.adapters import NO_ADAPTER
 from ucm.integration.vllm.metrics import Recorder
+from ucm.transfer import paths
 
 BLOCKS = 64
 POISON = 0x5A
@@ -34,7 +33,7 @@ init_none_hash(sha256)
 _numbers = itertools.count()
 
 
-def _config(layout, layers):
+def _config(layout, layers, replicas):
     cache = SimpleNamespace(
         get_resolved_kv_cache_layout=lambda: KVCacheLayout[layout],
         prefix_cache_retention_interval=0,
@@ -47,7 +46,10 @@ def _config(layout, layers):
         kv_transfer_config=None,
         model_config=SimpleNamespace(served_model_name="tiny"),
         parallel_config=SimpleNamespace(
-            data_parallel_index=0, data_parallel_rank_local=0, data_parallel_size_local=1
+            data_parallel_index=0,
+            data_parallel_rank_local=0,
+            data_parallel_size=replicas,
+            data_parallel_size_local=replicas,
         ),
     )
 
@@ -71,26 +73,37 @@ class Rank:
         pp = SimpleNamespace(rank_in_group=0, world_size=1, is_first_rank=True)
         with (
             mock.patch.multiple(worker, get_tp_group=lambda: tp, get_pp_group=lambda: pp),
-            mock.patch.object(
-                worker, "RankCache", partial(RankCache, open_copier=self._open_copier)
-            ),
+            mock.patch.object(paths, "Paths", self._fake_paths),
         ):
             self.worker.open(self.tensors)
 
-    def _open_copier(self, layouts, host, num_layers, *_, **__):
-        return self.gpu.open(layouts, host, num_layers, copy_path="cuda")
+    def _fake_paths(self, layouts, host, num_layers, *_):
+        return SimpleNamespace(open=lambda _: self.gpu.open(layouts, host, num_layers, "cuda"))
 
 
 class Engine:
-    """`groups` is a list of {layer name: vLLM's layer config}, and `heads` the model's KV heads."""
+    """`groups` is a list of {layer name: vLLM's layer config}, and `heads` the model's KV heads.
+
+    `dp` is the number of replicas that step together.
+    """
 
     def __init__(
-        self, groups, settings, layout="LBNHC", tp=1, heads=4, kernel_block=None, events=False
+        self,
+        groups,
+        settings,
+        layout="LBNHC",
+        tp=1,
+        dp=1,
+        heads=4,
+        kernel_block=None,
+        events=False,
+        heads_in_0_2=None,
     ):
         backend = SimpleNamespace(get_name=lambda: "any")
-        layer = SimpleNamespace(ucm_model_heads=heads, get_attn_backend=lambda: backend)
+        layer = SimpleNamespace(ucm_heads=heads, get_attn_backend=lambda: backend)
+        layer.ucm_heads_in_0_2 = heads if heads_in_0_2 is None else heads_in_0_2
         self.tp, self.heads = tp, heads
-        self.config = _config(layout, {name: layer for group in groups for name in group})
+        self.config = _config(layout, {name: layer for group in groups for name in group}, dp)
         groups = [KVCacheGroup.from_layers(group) for group in groups]
         self.cache_config = get_kv_cache_config_from_groups(self.config, groups, BLOCKS)
         self.page_size = math.lcm(*(group.block_size for group in groups))

@@ -1,10 +1,11 @@
 """The entry point that vLLM calls in each of its processes, with ucm switched on or not.
 
-While ucm is off, this module imports no third-party package and changes nothing in vLLM.
+While ucm is off, this module only waits for a configuration that names ucm's connector.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections.abc import Callable
@@ -15,30 +16,65 @@ from ucm.integration.plugin import SWITCH, Refusal, is_selected, refuse_original
 
 CONNECTOR = "UCMConnector"
 CONNECTOR_MODULE = "ucm.integration.vllm.ucm_connector"
+_ARGUMENTS = "vllm.engine.arg_utils"
 _WORKER = "vllm.v1.worker.gpu_worker"
 _VLLM_EXIT_S = 5  # what vLLM allows its workers for their own exit
 
 
 def register() -> None:
-    if not is_selected(CONNECTOR_MODULE):
-        return
+    if is_selected(CONNECTOR_MODULE):
+        _patch_vllm()
+    when_imported(_ARGUMENTS, _patch_arguments, lambda: True)
+
+
+def _patch_arguments() -> None:
+    from vllm.engine.arg_utils import EngineArgs
+
+    wrap(EngineArgs, "create_engine_config", _select_connector)
+
+
+@functools.cache
+def _patch_vllm() -> None:
     from ucm.integration.vllm import refusals
 
     refuse_original_ucm()
     refusals.check_version()
-    from vllm.engine.arg_utils import EngineArgs
+    from vllm.config import VllmConfig
 
-    wrap(EngineArgs, "create_engine_config", _select_connector)
+    # vLLM takes any connector that loads KV for that of a decode server, and lets clients send it
+    # embeddings, with which they can stop the engine.
+    wrap(VllmConfig, "_resolve_mm_embedding_inputs", _as_without_ucm)
+    # It refuses `expandable_segments` for connectors that register GPU memory with a network
+    # card. Ours copies through the tensors' addresses, like any kernel.
+    wrap(VllmConfig, "_verify_kv_transfer_compat", _as_without_ucm)
     when_imported(_WORKER, _patch_worker, lambda: True)
+
+
+def _is_ours(transfer: Any) -> bool:
+    return transfer is not None and transfer.kv_connector == CONNECTOR
+
+
+def _as_without_ucm(original: Callable[[Any], None], config: Any) -> None:
+    transfer = config.kv_transfer_config
+    config.kv_transfer_config = None if _is_ours(transfer) else transfer
+    try:
+        original(config)
+    finally:
+        config.kv_transfer_config = transfer
 
 
 def _select_connector(original: Callable[..., Any], args: Any, *more: Any, **named: Any) -> Any:
     """Refuses here what it can, before any process has loaded the weights."""
+    transfer = args.kv_transfer_config
+    # A script or vLLM's --config file can name the connector too.
+    is_named = getattr(transfer, "kv_connector_module_path", None) == CONNECTOR_MODULE
+    if not (is_named or is_selected(CONNECTOR_MODULE)):
+        return original(args, *more, **named)
+    _patch_vllm()
     from vllm.config import KVTransferConfig
 
     from ucm.integration.vllm import refusals
 
-    transfer = args.kv_transfer_config
     other = transfer and transfer.kv_connector not in (None, CONNECTOR)
     if other or args.kv_offloading_size is not None:
         flag = (
@@ -60,22 +96,42 @@ def _select_connector(original: Callable[..., Any], args: Any, *more: Any, **nam
 
 
 def _patch_worker() -> None:
+    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
     from vllm.v1.worker.gpu_worker import Worker
 
+    wrap(BaseModelLoader, "create_model", _create_model)
     wrap(Worker, "load_model", _load_weights)
 
 
 def _load_weights(original: Callable[..., None], worker: Any, *more: Any, **named: Any) -> None:
     """The RAM tier is created and the checkpoint is hashed meanwhile. Then vLLM sizes its pool."""
     from ucm.cache import preparation
-    from ucm.integration.vllm import identity, pools, refusals
+    from ucm.integration.vllm import identity, layers, refusals
 
-    transfer = worker.vllm_config.kv_transfer_config
-    if transfer is None or transfer.kv_connector != CONNECTOR:
+    if not _is_ours(worker.vllm_config.kv_transfer_config):
         return original(worker, *more, **named)
     settings = refusals.checked_settings(worker.vllm_config)
     preparation.create_tier_in_background(settings)
     identity.prepare(worker.vllm_config, settings)
     original(worker, *more, **named)
-    pools.note_model_heads(worker.get_model())
+    layers.note_heads_of_loaded(worker.get_model())
     preparation.set_device_memory_aside(settings, worker.device)
+
+
+def _create_model(
+    original: Callable[..., Any], loader: Any, vllm_config: Any, *more: Any, **named: Any
+) -> Any:
+    """vLLM builds the model and any draft here, with neither weights nor LoRA's wrappers yet."""
+    from ucm.integration.vllm import layers, refusals
+
+    model = original(loader, vllm_config, *more, **named)
+    if not _is_ours(vllm_config.kv_transfer_config):
+        return model
+    settings = refusals.checked_settings(vllm_config)
+    if not settings.only_traces:
+        try:
+            layers.check_model(vllm_config)
+        except layers.UnsupportedCache as error:
+            raise Refusal(error) from None
+    layers.note_heads(model)
+    return model

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
@@ -17,6 +17,8 @@ from ucm.store import Label, PageFormat, TierCounts
 
 # For each request that a step prefills: its new tokens, and the tokens before them.
 Prefills = Sequence[tuple[int, int]]
+# Full attention, a sliding window, a recurrent state, chunked attention, a DFlash draft's window.
+Kind = Literal["kv", "window", "state", "chunk", "draft"]
 
 
 @dataclass(frozen=True)
@@ -24,18 +26,24 @@ class Table:
     """Where a pool's pages are among the blocks that vLLM has given to a request.
 
     A page holds `stride` blocks of cache group `group`, and this pool has the one at `offset`.
-    A hit needs only the last `window` pages of a sliding window or of a recurrent state.
+    Unless the kind is "kv", a hit needs at most its last `window` pages.
     """
 
     format: PageFormat
     group: int
-    stride: int = 1
-    offset: int = 0
-    window: int | None = None
-    is_state: bool = False
+    kind: Kind
+    stride: int
+    offset: int
+    window: int | None
 
-    def column(self, page: int) -> int:
-        return page * self.stride + self.offset
+    @property
+    def has_tail(self) -> bool:
+        """Whether the pages that a hit needs are not simply its last few. See `tails`."""
+        return self.kind in ("chunk", "draft")
+
+    def block(self, table: Sequence[Any], page: int) -> Any:
+        """This pool's block of a page, from the request's table for `group`."""
+        return table[page * self.stride + self.offset]
 
 
 @dataclass

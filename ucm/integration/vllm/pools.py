@@ -1,42 +1,32 @@
 """Describes a worker's KV tensors as pools, whatever their layout. The bytes stay opaque.
 
 vLLM sorts layers into cache groups, each with its own block size and table of blocks. A page of
-ucm is as long as the least common multiple of those sizes, which is where vLLM lets a hit end.
+ucm is as long as the least common multiple of those sizes, which is where vLLM lets a hit end. A
+group is stored as one pool for each of its blocks in a page. Those pools share a layout, so that
+they are copied together.
 """
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.attention import Attention
-from vllm.model_executor.layers.linear import QKVParallelLinear
-from vllm.v1.core import single_type_kv_cache_manager as managers
-from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MambaSpec
+from vllm.v1.kv_cache_interface import KVQuantMode, MambaSpec
 
 from ucm.cache.parts import Split, Topology
 from ucm.cache.pools import Pool
 from ucm.identity.namespace import digest
-from ucm.integration.vllm.messages import Table
+from ucm.integration.vllm.layers import UnsupportedCache, check_caches, kind_of
+from ucm.integration.vllm.messages import Kind, Table
 from ucm.store import PageFormat
 from ucm.transfer import Buffer, PoolLayout
 
-# A subclass of one of these keeps other blocks, so only the very class is known.
-_KINDS = {
-    managers.FullAttentionManager: "kv",
-    managers.SlidingWindowManager: "window",
-    managers.MambaManager: "state",
-}
 # The other modes put scales or codes at places in a block that need not follow its heads.
 _PLAIN_MODES = (KVQuantMode.NONE, KVQuantMode.FP8_PER_TENSOR)
-
-
-class UnsupportedCache(Exception):
-    """vLLM keeps something that ucm could not restore in full."""
 
 
 @dataclass(frozen=True)
@@ -52,15 +42,6 @@ def page_size(cache_config: Any) -> int:
     return math.lcm(*(group.block_size for group in cache_config.kv_cache_groups))
 
 
-def note_model_heads(model: torch.nn.Module) -> None:
-    """With more ranks than KV heads, neighbours repeat a head. Only the projections know that."""
-    for module in model.modules():
-        layers = [child for child in module.children() if isinstance(child, Attention)]
-        projections = [child for child in module.children() if type(child) is QKVParallelLinear]
-        if len(layers) == len(projections) == 1:
-            layers[0].ucm_model_heads = projections[0].total_num_kv_heads
-
-
 def describe_pools(
     cache_config: Any,
     tensors: Mapping[str, torch.Tensor],
@@ -73,54 +54,45 @@ def describe_pools(
     `model_heads` is a layer's number of KV heads over all ranks, where that is known. `stage` ends
     the name of each pool of a pipeline stage.
     """
+    groups = cache_config.kv_cache_groups
+    check_caches(
+        (name, group.manager_config, spec)
+        for group in groups
+        for name, spec in group.kv_cache_specs.items()
+    )
     pools: list[Pool] = []
     tables: list[Table] = []
     shapes: list[object] = []
-    for number, group in enumerate(cache_config.kv_cache_groups):
+    for number, group in enumerate(groups):
         if not group.prefix_cacheable:
-            continue  # vLLM rebuilds such a group after any hit.
-        kind, stride = _kind(group), page_size(cache_config) // group.block_size
+            continue
+        kind, stride = kind_of(group.manager_config), page_size(cache_config) // group.block_size
         shapes.append([(name, *_shape(spec)) for name, spec in group.kv_cache_specs.items()])
         by_split = _buffers(group, tensors, topology, model_heads)
         for split, buffers in by_split.items():
             shapes.append(split.meaning)
-            stem = kind + (str(number) if len(cache_config.kv_cache_groups) > 1 else "")
+            stem = kind + (str(number) if len(groups) > 1 else "")
             stem += f"x{split.total}-{len(pools)}" if len(by_split) > 1 else ""
-            for offset, window in _windows(kind, group, stride):
+            layout = PoolLayout(stem + stage, buffers, page_size=1)
+            for offset in range(stride):
+                if (window := _window(kind, group, stride, offset)) == 0:
+                    continue
                 name = stem + (f".{offset}" if stride > 1 else "") + stage
-                layout = PoolLayout(name, buffers, page_size=1)
                 fmt = PageFormat(name, layout.part_bytes, split.total, chained=window is None)
                 pools.append(Pool(layout, fmt, split.mine, source=name))
-                tables.append(Table(fmt, number, stride, offset, window, kind == "state"))
-    if not pools:
-        raise UnsupportedCache("this model has no KV that a prefix cache can keep.")
+                tables.append(Table(fmt, number, kind, stride, offset, window))
     return PoolSet(pools, tables, digest(shapes))
 
 
-def _kind(group: Any) -> str:
-    kind = _KINDS.get(group.manager_cls)
-    if kind is None or group.host_resident:
-        raise UnsupportedCache(
-            f"it cannot restore the blocks of vLLM's {group.manager_cls.__name__}, which "
-            f"{next(iter(group.kv_cache_specs), 'a layer')} uses. Try "
-            "--disable-hybrid-kv-cache-manager, or serve this model without ucm."
-        )
-    if kind == "state" and not group.manager_config.params.enable_prefix_caching:
-        raise UnsupportedCache(
-            "vLLM keeps a recurrent state at the end of a block only while it caches prefixes. "
-            "Pass --enable-prefix-caching."
-        )
-    return kind
-
-
-def _windows(kind: str, group: Any, stride: int) -> Iterator[tuple[int, int | None]]:
-    """For each block of a page, in how many of a hit's last pages it is needed (None: all)."""
-    blocks = 1 if kind == "state" else -(-group.sliding_window_reach // group.block_size)
-    for offset in range(stride):
-        if kind == "kv":
-            yield offset, None
-        elif pages := (blocks + offset) // stride:
-            yield offset, pages
+def _window(kind: Kind, group: Any, stride: int, offset: int) -> int | None:
+    """In how many of a hit's last pages the block at `offset` may be needed (None: all)."""
+    if kind == "kv":
+        return None
+    if kind == "chunk":
+        tokens = group.manager_config.params.attention_chunk_size
+    else:
+        tokens = 1 if kind == "state" else group.sliding_window_reach
+    return (math.ceil(tokens / group.block_size) + offset) // stride
 
 
 def _buffers(
@@ -132,7 +104,7 @@ def _buffers(
     by_split, seen = defaultdict(list), set()
     for name, spec in group.kv_cache_specs.items():
         tensor = tensors.get(name)
-        if not isinstance(spec, AttentionSpec | MambaSpec) or tensor is None or tensor.dim() != 4:
+        if group.host_resident or tensor is None or tensor.dim() != 4:
             raise UnsupportedCache(f"it does not know the {type(spec).__name__} of {name}.")
         if tensor.data_ptr() in seen:
             continue  # This layer reads the KV of an earlier one.

@@ -75,9 +75,11 @@ class Saves:
             restored = ticket.keys()[: ticket.restored_pages]
             ticket.offered_pages = self._shelves.plain_pages(restored) if restored else 0
         tokens = request.num_computed_tokens + new_tokens
-        is_prefill = request.num_computed_tokens < request.num_prompt_tokens
-        is_due = is_prefill or tokens - ticket.offered_pages * self._page_size > DECODE_BATCH_TOKENS
-        if is_due and not self._is_behind:
+        # With a draft model, the prompt's last page may get its key only from the answer. Its
+        # window is gone a few tokens later.
+        owes_prompt = ticket.offered_pages < ticket.prompt_pages
+        has_batch = tokens - ticket.offered_pages * self._page_size > DECODE_BATCH_TOKENS
+        if (owes_prompt or has_batch) and not self._is_behind:
             self._offer(ticket, tokens, is_last=False)
 
     @contained("an offload", None)
@@ -90,12 +92,12 @@ class Saves:
         pages, groups = tokens // self._page_size, self._manager.get_blocks(request.request_id)
         states = []
         for table in self._tables if pages else ():
-            if table.is_state:
+            if table.kind == "state":
                 # This gives the last state that decoding has passed its hash, if vLLM still has it.
                 self._manager.coordinator.single_type_managers[table.group].cache_blocks_on_free(
                     request
                 )
-                block = groups.blocks[table.group][table.column(pages - 1)]
+                block = table.block(groups.blocks[table.group], pages - 1)
                 states.append((table.group, block.block_id, pages * self._page_size))
         self.offer_states(ticket, dict.fromkeys(states))
 
@@ -159,7 +161,7 @@ class Saves:
         runs = [
             run
             for table in self._tables
-            if not table.is_state
+            if table.kind != "state"
             for run in _runs(table, groups[table.group], keys, pages, ends, reaches_back)
         ]
         ticket.offered_pages = pages.stop
@@ -187,18 +189,21 @@ def _runs(
     ends: Sequence[int],
     reaches_back: bool,
 ) -> Iterator[Run]:
-    """Of a window, only what vLLM caches itself and what lies just before one of `ends`."""
+    """Of a window, only what vLLM caches itself and what lies just before one of `ends`.
+
+    A hit can end anywhere in a chunk, so all of that is stored.
+    """
     name, window = table.format.pool, table.window
     if window is None:
-        if ids := [blocks[table.column(page)].block_id for page in pages]:
+        if ids := [table.block(blocks, page).block_id for page in pages]:
             parent = keys[pages.start - 1] if pages.start else None
             yield Run(name, keys[pages.start : pages.stop], ids, parent)
         return
-    kept = {
-        page: block.block_id
-        for page in range(max(0, pages.start - window * reaches_back), pages.stop)
-        if not (block := blocks[table.column(page)]).is_null
-        and (block.block_hash is not None or any(0 < end - page <= window for end in ends))
-    }
+    kept: dict[bytes, int] = {}
+    for page in range(max(0, pages.start - window * reaches_back), pages.stop):
+        block = table.block(blocks, page)
+        is_wanted = block.block_hash is not None or any(0 < end - page <= window for end in ends)
+        if (is_wanted or table.kind == "chunk") and not block.is_null:
+            kept[keys[page]] = block.block_id
     if kept:
-        yield Run(name, [keys[page] for page in kept], list(kept.values()))
+        yield Run(name, list(kept), list(kept.values()))

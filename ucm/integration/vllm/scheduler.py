@@ -18,6 +18,7 @@ from ucm.integration.vllm.identity import Identity
 from ucm.integration.vllm.kv_events import Announcer
 from ucm.integration.vllm.messages import Acks, Load, Plan, Prefills, Run, Table
 from ucm.integration.vllm.saves import Saves
+from ucm.integration.vllm.tails import Tails
 from ucm.integration.vllm.tickets import Ticket
 from ucm.store import TierCounts
 from ucm.telemetry.events import Events, Match
@@ -45,6 +46,7 @@ class Scheduler:
         self._events = events
         self._page_size = events.page_size
         self._windows = {t.format.pool: t.window for t in tables if t.window is not None}
+        self._tails = Tails(manager, tables, finder.shelves, events.page_size)
         self._tickets: dict[str, Ticket] = {}
         self._running: set[str] = set()
         self._claims: dict[str, Claim] = {}  # They outlive a request that is aborted in mid-load.
@@ -82,7 +84,10 @@ class Scheduler:
             return 0
         if self.finder.has_lower_tiers and not self._is_staged(ticket):
             return None
-        pages = (self.finder.lookup(request.request_id, prefix) or [0])[-1]
+        lengths = self.finder.lookup(request.request_id, prefix)
+        pages = self._pages_with_tails(ticket, lengths) if self._tails else (lengths or [0])[-1]
+        if pages is None:
+            return None
         if self._windows and (shared := self.finder.shelves.plain_pages(prefix.keys)) > pages:
             # Prompts branch here. vLLM keeps a window or state at such a point, and so do we.
             branch = device_tokens + shared * self._page_size
@@ -115,9 +120,10 @@ class Scheduler:
         self.finder.forget(rid)
         if claim is not None:
             self._claims[rid] = claim
+            self._tails.free_unread_blocks(request)
             load.prefix, load.tiers, load.stage_ms = prefix, claim.tiers, claim.stage_ms
             load.saved_ms = claim.saved_ms
-            load.runs = [self._run(table, groups[table.group], ticket) for table in self._tables]
+            load.runs = [_run(t, groups[t.group], prefix, len(on_device)) for t in self._tables]
 
     def tiers(self, request: Any) -> TierCounts | None:
         claim = self._claims.get(request.request_id)
@@ -176,16 +182,33 @@ class Scheduler:
         return len(self._tickets) - len(self._running), len(self._running)
 
     def _missing(self, ticket: Ticket, end: int | None = None) -> Prefix:
-        """The last token is left out, because vLLM must compute it to sample the next."""
-        if end is None:
+        """The pages up to `end`. Without one, all that may hit, and their tails are left out."""
+        first = ticket.device_tokens // self._page_size
+        windows = self._windows | self._tails.lengths(ticket, first if end is None else end)
+        if end is None:  # vLLM must compute the last token, to sample the next.
             end = ticket.request.get_max_cache_hit_length() // self._page_size
-        keys = ticket.keys()[ticket.device_tokens // self._page_size : end]
-        return Prefix(
-            keys, self._windows, label=ticket.label(end), device_tokens=ticket.device_tokens
-        )
+        keys = ticket.keys()[first:end]
+        return Prefix(keys, windows, label=ticket.label(end), device_tokens=ticket.device_tokens)
+
+    def _pages_with_tails(self, ticket: Ticket, lengths: Sequence[int]) -> int | None:
+        """The longest of these hits that has its tails too, or None while those are being read."""
+        rid, first = ticket.request.request_id, ticket.device_tokens // self._page_size
+        ends = [first + pages for pages in lengths]
+        end = self._tails.longest_in_ram(ticket, ends)
+        if ends and end != ends[-1] and self.finder.has_lower_tiers and not ticket.are_tails_staged:
+            ticket.are_tails_staged = True
+            self.finder.stagings.begin(rid, self._missing(ticket, ends[-1]))
+            if not self._is_staged(ticket):
+                return None
+            end = self._tails.longest_in_ram(ticket, ends)
+        if end is None:
+            return 0
+        is_pinned = end - first in self.finder.lookup(rid, self._missing(ticket, end))
+        return end - first if is_pinned else 0
 
     def _stage(self, ticket: Ticket) -> None:
         ticket.staged_from = ticket.device_tokens // self._page_size
+        ticket.are_tails_staged = False
         if (prefix := self._missing(ticket)).keys:
             self.finder.stagings.begin(ticket.request.request_id, prefix)
 
@@ -202,16 +225,6 @@ class Scheduler:
         stagings.hurry(rid)
         return stagings.is_done(rid)
 
-    def _run(self, table: Table, blocks: Sequence[Any], ticket: Ticket) -> Run:
-        first, end = ticket.device_tokens // self._page_size, ticket.restored_pages
-        start = first if table.window is None else max(first, end - table.window)
-        targets = [blocks[table.column(page)] for page in range(start, end)]
-        leaves_one_out = start > first and not blocks[table.column(start - 1)].is_null
-        if leaves_one_out or any(block.is_null for block in targets):
-            raise ValueError(f"vLLM wants other blocks of {table.format.pool} than ucm has")
-        keys = ticket.keys()[start:end]
-        return Run(table.format.pool, keys, [block.block_id for block in targets])
-
     def _report(self, ticket: Ticket, tokens: int) -> None:
         request = ticket.request
         found, label = (ticket.device_tokens, tokens), ticket.wishes.label
@@ -222,3 +235,15 @@ class Scheduler:
             ticket.is_reported = True
             prefix = self._missing(ticket) if ticket.may_load else None
             self._events.matched(match._replace(miss=self.finder.miss(match, prefix)))
+
+
+def _run(table: Table, blocks: Sequence[Any], prefix: Prefix, first: int) -> Run:
+    """`prefix` begins at page `first` of the request, and `blocks` is the request's table."""
+    end = first + len(prefix.keys)
+    start = max(first, end - prefix.windows.get(table.format.pool, end))
+    targets = [table.block(blocks, page) for page in range(start, end)]
+    wants_more = start > first and not table.block(blocks, start - 1).is_null
+    if wants_more or any(block.is_null for block in targets):
+        raise ValueError(f"vLLM wants other blocks of {table.format.pool} than ucm has")
+    keys = prefix.keys[start - first :]
+    return Run(table.format.pool, keys, [block.block_id for block in targets])

@@ -26,6 +26,7 @@ class Ticket:
     device_tokens: int = 0
     staged_from: int | None = None  # the first page that staging has looked for
     batches_at_arrival: int | None = None  # None once staging has had a second look
+    are_tails_staged: bool = False
 
     # While it runs:
     restored_pages: int = 0  # from the device and from ucm

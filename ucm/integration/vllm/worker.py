@@ -10,6 +10,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,11 +25,12 @@ from ucm.config import Settings
 from ucm.identity import Namespace
 from ucm.integration.step_timer import StepTimer
 from ucm.integration.vllm import adapters
+from ucm.integration.vllm.layers import UnsupportedCache, model_heads
 from ucm.integration.vllm.messages import Acks, Handshake, Load, Plan, Prefills, Run, Save
 from ucm.integration.vllm.metrics import Recorder
-from ucm.integration.vllm.pools import UnsupportedCache, describe_pools, page_size
+from ucm.integration.vllm.pools import describe_pools, page_size
 from ucm.ranks import Ranks
-from ucm.store import Label, StoreError
+from ucm.store import Label, StoreError, admin
 from ucm.telemetry.events import Events
 from ucm.telemetry.faults import contained
 from ucm.transfer import TransferError
@@ -53,6 +55,8 @@ class Worker:
         self._saves: deque[tuple[int, float]] = deque()  # number, and when it was submitted
         self._skipped_saves: list[int] = []
         self._timer: StepTimer[Prefills] | None = None
+        # Replicas that share experts step together. vLLM tells any others that they are alone.
+        self._paces_others = config.parallel_config.data_parallel_size > 1
 
     def open(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """What goes wrong goes into the handshake, so that the scheduler says it once."""
@@ -73,8 +77,11 @@ class Worker:
         stage = f"@{pp.rank_in_group}of{pp.world_size}" if pp.world_size > 1 else ""
         topology = Topology(tp.rank_in_group, tp.world_size)
         layers = self._config.compilation_config.static_forward_context
-        heads = {name: getattr(layer, "ucm_model_heads", 0) for name, layer in layers.items()}
-        found = describe_pools(self._cache_config, tensors, topology, heads, stage)
+        describe = partial(describe_pools, self._cache_config, tensors, topology, stage=stage)
+        found = describe(model_heads(layers))
+        released = describe(model_heads(layers, as_in_0_2=True))
+        if released.shapes != found.shapes and _has_pages(self._settings, released.shapes):
+            found = released
         self._pools = {pool.name: pool for pool in found.pools}
         backends = {layers[name].get_attn_backend().get_name() for name in tensors.keys() & layers}
         report.tables = found.tables
@@ -102,7 +109,7 @@ class Worker:
             self._loads[load.rid] = self.cache.loads.start([request])
         if plan.loads:
             self.cache.step()  # A lookup that found only some of its pages has left them pinned.
-            if not plan.has_forward:
+            if not plan.has_forward and not self._paces_others:
                 self._finish_brief_loads()
         if self._timer and plan.prefills:
             self._timer.begin()
@@ -173,16 +180,17 @@ class Worker:
         return self._page_runs(save.runs, save.label) if is_current else []
 
     def _page_runs(self, runs: Sequence[Run], label: Label) -> list[PageRun]:
-        """The runs of this pipeline stage's pools, with their blocks on the device."""
-        runs = [run for run in runs if run.pool in self._pools]
-        if not runs:
-            return []
-        device = self._pools[runs[0].pool].layout.device
-        # From memory that is not pinned, this copy would wait for the forward pass.
-        blocks = [block for run in runs for block in run.blocks]
-        slots = torch.tensor(blocks, device="cpu", pin_memory=device.type == "cuda")
-        shares = slots.to(device, non_blocking=True).split([len(run.blocks) for run in runs])
+        """The runs of this pipeline stage's pools."""
         return [
-            PageRun(self._pools[run.pool], run.keys, share, run.parent, label=label)
-            for run, share in zip(runs, shares, strict=True)
+            PageRun(
+                self._pools[run.pool], run.keys, torch.tensor(run.blocks), run.parent, label=label
+            )
+            for run in runs
+            if run.blocks and run.pool in self._pools
         ]
+
+
+def _has_pages(settings: Settings, shapes: str) -> bool:
+    """Whether RAM or the SSD holds pages that were cut into these `PoolSet.shapes`."""
+    spaces = admin.status(settings.store_options(to_inspect=True)).namespaces
+    return any(space.ingredients.get("shapes") == shapes for space in spaces)

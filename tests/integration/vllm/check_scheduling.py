@@ -1,0 +1,105 @@
+"""Hits under vLLM's real scheduler, for each kind of block table. See simulation.py."""
+
+import os
+
+import pytest
+from vllm.engine.arg_utils import EngineArgs
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.kv_cache_interface import KVCacheGroup
+
+from tests.integration.vllm.check_layouts import WINDOW, group, heads
+from tests.integration.vllm.simulation import Simulation, Turn, compare_with_own_cache
+from tests.support.server import Folders
+
+CHUNK, DRAFT = managers.ChunkedLocalAttentionManager, managers.DFlashSlidingWindowManager
+FULL = group("full", heads(2))
+CHUNKED = [FULL, group("chunk", heads(2), CHUNK, attention_chunk_size=256)]
+LENGTHS = [(192, 4), (193, 4), (256, 4), (257, 4), (500, 40), (700, 4), (1000, 90)]
+
+
+def drafted(block_size=16):
+    """A page of the draft is as large as one of the model, as vLLM arranges it."""
+    model = group("full", heads(2, block_size=block_size))
+    draft = heads(2, head_size=block_size)
+    return [model, group("draft", draft, DRAFT, sliding_window=100, num_speculative_tokens=3)]
+
+
+@pytest.fixture
+def folders(monkeypatch):
+    with Folders() as made:
+        # With a fixed wait, no hit is declined for being slower than this model without weights.
+        settings = made.env | {"ENABLE_UCM_PATCH": "1", "UCM_STAGE_TIMEOUT_MS": "60000"}
+        for name, value in settings.items():
+            monkeypatch.setenv(name, value)
+        yield made
+
+
+def simulated(groups, lookahead=0, blocks=4000, **options):
+    options = {"async_scheduling": True, "max_num_batched_tokens": 384, "block_size": 16} | options
+    options["enforce_eager"] = True
+    arguments = EngineArgs(os.environ["LONG_ROPE_MODEL"], max_model_len=2048, **options)
+    config = arguments.create_engine_config()
+    config.cache_config.kv_cache_layout, config.num_hash_lookahead_tokens = "LBHNC", lookahead
+    groups = [KVCacheGroup.from_layers(layers) for layers in groups]
+    return Simulation(config, groups, blocks, model_heads=lambda _: 4, ranks=2)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"async_scheduling": False},
+        {"enable_prefix_caching": False},
+        {"prefix_cache_retention_interval": None},
+    ],
+    ids=["default", "sync", "no prefix cache", "dense"],
+)
+@pytest.mark.parametrize(
+    "groups", [CHUNKED, drafted(), drafted(64)], ids=["chunks", "draft", "draft in small blocks"]
+)
+def test_chunks_and_drafts_hit_where_vllms_own_cache_does(groups, options, folders):
+    with simulated(groups, **options) as simulation:
+        compare_with_own_cache(simulation, LENGTHS)
+
+
+@pytest.mark.parametrize(
+    ("groups", "branch_hit"), [(CHUNKED, 400), (drafted(), 400)], ids=["chunks", "draft"]
+)
+def test_chunks_and_drafts_come_back_from_the_ssd(groups, branch_hit, folders):
+    with simulated(groups) as simulation:
+        text = simulation.text(800)
+        branch = text[:410] + simulation.text(400)
+        simulation.run(Turn(text, 700))
+    folders.lose_host_tier()
+    with simulated(groups) as simulation:
+        assert simulation.run(Turn(branch, 700, may_store=False)) == [branch_hit]
+        simulation.flush()
+        assert simulation.run(Turn(text, 700)) == [688]
+
+
+def test_a_hit_ends_where_a_chunk_or_a_drafts_window_has_a_gap(folders):
+    """The draft has kept only the first prompt's end, so the second computes its own window."""
+    with simulated(drafted()) as simulation:
+        text = simulation.text(800)
+        simulation.run(Turn(text, 700))
+        simulation.flush()
+        assert simulation.run(Turn(text, 500)) == [(500 - 99) // 16 * 16]
+
+
+@pytest.mark.parametrize("is_async", [True, False])
+def test_a_prompts_last_window_is_stored_although_its_key_comes_with_the_answer(is_async, folders):
+    """An MTP draft's KV depends on the next token, so vLLM hashes that one too."""
+    window = group("window", heads(2, block_size=4, head_size=256), WINDOW, sliding_window=8)
+    groups = [group("full", heads(2, block_size=64)), window]
+    with simulated(groups, lookahead=1, async_scheduling=is_async) as simulation:
+        text = simulation.text(300)
+        simulation.run(Turn(text, 192, answer_tokens=8))
+        simulation.flush()
+        assert simulation.run(Turn(text, 230)) == [192]
+
+
+@pytest.mark.parametrize("groups", [CHUNKED, drafted()], ids=["chunks", "draft"])
+def test_preempted_requests_resume_from_their_stored_pages(groups, folders):
+    with simulated(groups, blocks=150) as simulation:
+        simulation.run(*(Turn(simulation.text(700), 200, answer_tokens=400) for _ in range(5)))
+        assert simulation.counts["preemptions"] and simulation.counts["checked blocks"]
