@@ -34,6 +34,7 @@ def pytest_configure(config):
 def pytest_itemcollected(item):
     """With `-n 2`, one worker runs all tests that start servers and the other runs the rest."""
     starts_servers = item.path.parent.name == "e2e" or hasattr(item.module, "Server")
+    starts_servers |= item.get_closest_marker("server") is not None
     group = "servers" if starts_servers else item.module.__name__
     item.add_marker(pytest.mark.xdist_group(group))
 

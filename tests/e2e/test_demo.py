@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.release.output import assert_released_keys
 from tests.support import models, processes
 from tests.support.shared_servers import ADMIN_KEY
 from tests.support.vllm_server import VLLM
@@ -56,6 +57,7 @@ def test_shows_each_tier_and_leaves_nothing(engine, page, folders, tmp_path_fact
     assert result.returncode == 0, result.stdout + result.stderr
 
     report = json.loads(result.stdout)
+    assert_released_keys("demo", report)
     cold, device, host, disk = report["steps"]
     cached = device["hit_hbm_tokens"]
     assert cached == (cold["total_tokens"] - 1) // page * page

@@ -1,7 +1,4 @@
-"""What a release stored opens in every later one, and the documented layout is the real one.
-
-`python -m tests.store.test_formats` writes a new format's sample. Never rewrite a released one.
-"""
+"""The documented layout is the real one. tests/release opens what each release stored."""
 
 import hashlib
 import json
@@ -9,37 +6,23 @@ import struct
 import subprocess
 import sys
 import tarfile
-import tempfile
 from pathlib import Path
 from unittest import mock
 
-import pytest
 import xxhash
 
 from tests.support import faults
-from tests.support.stores import MIB, chain, content, options, put, restore
-from ucm.store import Label, PageFormat, Store, admin, folders
+from tests.support.stores import chain, content, put
+from ucm.store import Label, PageFormat, folders
 from ucm.store.labels import tenant_of
 
 SAMPLES = Path(__file__).with_name("released")
 FORMAT = PageFormat("kv", 300, parts=2, first_part=4)
 KEYS = chain("released", 3)
-SIZES = {"host_size": MIB, "disk_size": MIB}
 
 
 def same_boot():
     return mock.patch("pathlib.Path.read_bytes", return_value=b"one boot")
-
-
-def write_sample():
-    with tempfile.TemporaryDirectory() as folder:
-        tiers = [Path(folder, "host"), Path(folder, "disk")]
-        with same_boot(), Store(options(*tiers, **SIZES), [FORMAT]) as store:
-            store.describe("model", "llama", {"dtype": "float16"})
-            put(store.shelf("model", FORMAT), KEYS)
-        with tarfile.open(SAMPLES / f"v{folders.FORMAT_VERSION}.tar.gz", "x:gz") as archive:
-            for tier in tiers:
-                archive.add(folders.private_root(tier), tier.name)
 
 
 def unpack(sample, host, disk):
@@ -51,17 +34,6 @@ def unpack(sample, host, disk):
                 path = folders.private_root(base) / name
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(archive.extractfile(member).read())
-
-
-@pytest.mark.parametrize("sample", ["v1"])
-@pytest.mark.parametrize("rebooted", [False, True])
-def test_a_released_store_opens_whole(open_store, host, disk, sample, rebooted):
-    unpack(sample, None if rebooted else host, disk)
-    with same_boot():
-        store = open_store([FORMAT], **SIZES)
-        [namespace] = admin.status(store.options).namespaces
-    assert (namespace.id, namespace.ingredients) == ("model", {"dtype": "float16"})
-    assert restore(store.shelf("model", FORMAT), KEYS)[0] == ((0, 3, 0) if rebooted else (3, 0, 0))
 
 
 def test_the_documented_layout_reads_a_slab(open_store, disk):
@@ -99,7 +71,3 @@ def test_the_example_runs_without_torch_or_sglang():
     )
     output = subprocess.check_output([sys.executable, "-c", program], text=True)
     assert output == "TierCounts(host=0, disk=3, remote=0) equal: True\n"
-
-
-if __name__ == "__main__":
-    write_sample()

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.release.log_fields import assert_released_fields
+from tests.release.output import assert_released_fields
 
 LINE = re.compile(
     r"\[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\.\d{6}\]\[UC\]\[(?P<level>[A-Z])\] (?P<message>.*) "

@@ -153,9 +153,10 @@ def from_extra_config(extra_config: Mapping[str, Any]) -> Layer:
     if not isinstance(extra_config, Mapping):
         return Layer(problems=[f"{EXTRA_CONFIG} is {shown(extra_config)}: expected a JSON object."])
     rest = dict(extra_config)
-    file = rest.pop("UCM_CONFIG_FILE", None)
+    files = {key: rest.pop(key, None) for key in (variable_of("config_file"), "UCM_CONFIG_FILE")}
     layer = _from_mapping(rest)
-    layer.add("config_file", file, "UCM_CONFIG_FILE", EXTRA_CONFIG)
+    for key, file in files.items():
+        layer.add("config_file", file, key, EXTRA_CONFIG)
     return layer
 
 

@@ -119,11 +119,11 @@ class Store:
     def has_lower_tiers(self) -> bool:
         return bool(self._disk or self.remote)
 
-    def shelf(self, namespace: str, fmt: PageFormat, parts: range | None = None) -> Shelf:
+    def shelf(self, namespace: str, format: PageFormat, parts: range | None = None) -> Shelf:
         """`parts` are the global numbers of the parts that the caller holds; by default all."""
-        self._require_room(fmt)
-        whole = range(fmt.first_part, fmt.first_part + fmt.parts)
-        return Shelf(self, namespace, fmt, whole if parts is None else parts)
+        self._require_room(format)
+        whole = range(format.first_part, format.first_part + format.parts)
+        return Shelf(self, namespace, format, whole if parts is None else parts)
 
     def lookup(self, keys: Sequence[Key], needs: Sequence[Need]) -> Hit:
         """Pins the longest prefix of `keys` that is in RAM. Does no I/O."""
