@@ -3,8 +3,9 @@ import resource
 
 import pytest
 
-from ucm.cli import doctor_checks, doctor_probes
-from ucm.cli.doctor_checks import CHECKS
+from ucm.cli import doctor as doctor_module
+from ucm.cli import doctor_probes
+from ucm.cli.doctor import CHECKS
 from ucm.config import machine
 from ucm.config.machine import Space
 from ucm.transfer.selfcheck import SelfCheck
@@ -88,7 +89,7 @@ def test_a_newer_sglang_is_checked_for_what_ucm_needs(only, installed):
 @pytest.mark.parametrize(("version", "status"), [("0.35.1", "ok"), ("0.34.0", "fail")])
 def test_an_environment_with_vllm_alone(only, installed, monkeypatch, version, status):
     installed("vllm", version)
-    monkeypatch.setattr(doctor_checks, "_installed_engines", lambda: ["vllm"])
+    monkeypatch.setattr(doctor_module, "_installed_engines", lambda: ["vllm"])
     assert only("sglang")[0]["status"] == "off"
     assert only("vllm", status=int(status == "fail"))[0]["status"] == status
     assert only("plugin", SGLANG_PLUGINS="other")[0]["status"] == "ok"
@@ -147,7 +148,7 @@ def test_a_tier_that_exists_needs_no_more_room(host, only, monkeypatch):
 
 
 def test_the_memory_lock_limit(only, monkeypatch):
-    monkeypatch.setattr(doctor_checks, "_has_capability", lambda _number: False)
+    monkeypatch.setattr(doctor_module, "_has_capability", lambda _number: False)
     before = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (0, before[1]))
     try:
@@ -168,7 +169,7 @@ def test_disk_folders(host, only, tmp_path):
     no_default = only("disk", UCM_DISK_PATH=None, XDG_CACHE_HOME=f"{tmp_path}/file")
     assert "UCM_DISK_PATH" in no_default[0]["summary"]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(doctor_checks, "DISK_SAMPLE_BYTES", MIB)
+        patch.setattr(doctor_module, "DISK_SAMPLE_BYTES", MIB)
         too_large, in_memory = only("disk", **paths)
     assert "would fill the disk" in too_large["summary"]
     assert "It is in memory" in in_memory["summary"]

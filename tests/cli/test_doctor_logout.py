@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from ucm.cli.doctor_checks import check_logout
+from ucm.cli.doctor import check_logout
 from ucm.config import load_settings
 
 

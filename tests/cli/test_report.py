@@ -9,9 +9,9 @@ from click.testing import CliRunner
 from xopen import xopen
 
 from tests.analysis.sample_logs import LINES, line, load, match, shortened
-from ucm.analysis import source
+from ucm.analysis import inputs
+from ucm.analysis.logs import Summary
 from ucm.analysis.report import Report
-from ucm.analysis.summary import Summary
 from ucm.cli.main import cli
 from ucm.logger import escape
 
@@ -84,7 +84,7 @@ def test_lines_as_collectors_wrap_them(report, wrapper):
 )
 def test_files_and_standard_input_in_small_chunks(report, monkeypatch, content):
     expected = report(TEXT, "--json")
-    monkeypatch.setattr(source, "CHUNK_BYTES", 33)
+    monkeypatch.setattr(inputs, "CHUNK_BYTES", 33)
     assert report(content, "--json") == expected
     piped = CliRunner().invoke(cli, ["report", "--json"], input=content)
     assert json.loads(piped.stdout) == expected

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 from click.testing import CliRunner
 
-from ucm.analysis import json_items, source
+from ucm.analysis import inputs
 from ucm.cli.main import cli
 
 REQUESTS = [[1, 2, 3, 4], [1, 2, 5], [7], [1, 2, 3, 4]]
@@ -101,7 +101,7 @@ SAVED_AS = {
 @pytest.mark.parametrize("form", SAVED_AS)
 def test_traces_as_people_save_them(simulate, monkeypatch, form, chunk_bytes):
     expected = simulate("--json")
-    monkeypatch.setattr(source, "CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr(inputs, "CHUNK_BYTES", chunk_bytes)
     assert simulate("--json", SAVED_AS[form]) == expected
 
 
@@ -174,8 +174,8 @@ def test_an_endless_line_is_refused_at_the_limit(head):
 
 @pytest.mark.parametrize("indent", [None, 1])
 def test_a_list_may_be_longer_than_the_limit_of_a_request(simulate, monkeypatch, indent):
-    monkeypatch.setattr(json_items, "LONGEST_ITEM_BYTES", 150)
-    monkeypatch.setattr(source, "CHUNK_BYTES", 7)
+    monkeypatch.setattr(inputs, "LONGEST_ITEM_BYTES", 150)
+    monkeypatch.setattr(inputs, "CHUNK_BYTES", 7)
     assert simulate("--json", json.dumps(OBJECTS * 50, indent=indent))["requests"] == 200
 
 
@@ -190,5 +190,5 @@ def test_a_list_may_be_longer_than_the_limit_of_a_request(simulate, monkeypatch,
     ],
 )
 def test_a_bad_list_is_named_by_line(simulate, monkeypatch, content, message):
-    monkeypatch.setattr(source, "CHUNK_BYTES", 7)
+    monkeypatch.setattr(inputs, "CHUNK_BYTES", 7)
     assert message in simulate("", content, status=2)

@@ -7,9 +7,8 @@ import pytest
 
 from tests.support import models
 from tests.support.hits import HIT, PROMPT, assert_restored, leave_on_ssd_only, metric, store
-from tests.support.logs import wait_until
+from tests.support.logs import unescape, wait_until
 from tests.support.shared_servers import on
-from ucm.logger import unescape
 from ucm.store import PageFormat, Store, StoreOptions
 from ucm.telemetry.metrics import METRICS, PREFIX
 

@@ -3,8 +3,9 @@ import re
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from ucm.logger import escape, unescape
-from ucm.logger.ids import MAX_TOKEN_CHARS
+from tests.support.logs import unescape
+from ucm.logger import escape
+from ucm.logger.logger import MAX_TOKEN_CHARS
 
 
 @given(st.text(st.characters(), max_size=100))
@@ -30,7 +31,3 @@ def test_huge_ids_are_cut_but_stay_distinct():
     first, second = (escape("x" * 100_000 + end) for end in "ab")
     assert len(first) == len(second) == MAX_TOKEN_CHARS
     assert first != second
-
-
-def test_a_token_cut_by_a_log_shipper_still_reads():
-    assert unescape(escape("ab€")[:-3]) == "ab\ufffd"

@@ -4,6 +4,7 @@ import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import unquote
 
 from tests.release.output import assert_released_fields
 
@@ -50,6 +51,11 @@ def _value(name, text):
     if re.fullmatch(r"-?\d+\.\d+", text):
         return float(text)
     return {"True": True, "False": False}.get(text, text)
+
+
+def unescape(token):
+    """A request's id as the client sent it."""
+    return "" if token == "%" else unquote(token, errors="surrogatepass")
 
 
 def wait_until(probe, what, timeout_s=60):

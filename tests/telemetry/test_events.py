@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.logs import parse
+from tests.support.logs import parse, unescape
 from ucm import logger
 from ucm.cache.rank_cache import Bypass
 from ucm.integration.sglang.matches import HEALTH_CHECK, report_match
@@ -146,7 +146,7 @@ def test_every_line_escapes_the_id(lines):
     events().load_failed(rid, "copy_error")
     events().staged(rid, 2, 1, "timeout", 1.0)
     events().audited(rid, "kv", 2, 1)
-    assert [logger.unescape(event["request_id"]) for event in lines()] == [rid] * 7
+    assert [unescape(event["request_id"]) for event in lines()] == [rid] * 7
 
 
 def test_shortened_staging_is_a_rate_limited_warning(lines):

@@ -335,7 +335,7 @@ def test_the_offload_by_dma_stores_the_same_bytes(gpu, pool, tier):
 def test_registering_reports_its_progress_and_its_cost(gpu, pool, tier, monkeypatch, capsys):
     gpu.open([pool.layout], tier.host, 4).close()
     assert "Registering" not in capsys.readouterr().out
-    monkeypatch.setattr("ucm.logger.progress.INTERVAL_S", 0)
+    monkeypatch.setattr("ucm.logger.logger.PROGRESS_INTERVAL_S", 0)
     with closing(gpu.open([pool.layout], tier.host, 4)) as copier:
         registered = sum(size for _, size in tier.host.chunks)
         assert copier.registration_cost.device_bytes == registered // 512

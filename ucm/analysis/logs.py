@@ -1,12 +1,21 @@
-"""Finds ucm's request events in logs, whatever else is on or between their lines."""
+"""Finds ucm's request events in logs, whatever else is on or between their lines, and sums them.
+
+Every rank logs a load, so loads are summed by rank, and the totals take one rank of each replica:
+the one that logs its matches. That needs no memory of requests, and no order among lines or files.
+"""
 
 from __future__ import annotations
 
+import functools
+import heapq
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from ucm.analysis.source import CHUNK_BYTES, read_chunks, whole_lines
+from ucm.analysis.inputs import CHUNK_BYTES, read_chunks, whole_lines
+from ucm.analysis.tallies import Distribution, Hits, Timeline
 
 # Colour codes: raw, and as JSON, journalctl and syslog write them.
 _COLOUR = re.compile(rb"(?:\x1b|\\u001[bB]|\\x1[bB]|#033)\[[0-9;]{0,32}[A-Za-z]")
@@ -24,6 +33,22 @@ _HEADER_BYTES = len("[2026-12-25 08:51:53.123456][UC][I] ")
 _VLLM_REPLIES = (b"cmpl-", b"chatcmpl-", b"resp_")
 _VLLM_ENDING = re.compile(rb"(?:-\d{1,6})?(?:-[0-9a-f]{8})? ")
 _ENDING = re.compile(b" ")
+
+TIERS = ("host", "disk", "remote")
+SLOWEST_LOADS = 5
+_MOST_REASONS = 32
+_MOST_TENANTS = 1000
+_SECOND_CHARS = len("2026-12-25 08:51:53")
+
+_COUNT, _TIME_MS = r"\d{1,18}", r"\d{1,12}(?:\.\d{1,12})?"
+_WORD = r"\w{1,40}"
+_RANK_NAMES = ("dp_rank", "attn_dp_rank", "tp_rank")
+_RANKS = "(" + " ".join(rf"{name}=\d{{1,5}}" for name in _RANK_NAMES) + ")"
+_MATCH_FIELDS = dict.fromkeys(("total_tokens", "hit_hbm_tokens", "hit_external_tokens"), _COUNT)
+_LOAD_FIELDS = {
+    **dict.fromkeys(("tokens", "host_tokens", "disk_tokens", "remote_tokens", "bytes"), _COUNT),
+    **dict.fromkeys(("stage_ms", "load_ms"), _TIME_MS),
+}
 
 
 @dataclass(frozen=True)
@@ -82,3 +107,173 @@ def printable(text: bytes) -> str:
 
 def _from_byte_list(found: re.Match[bytes]) -> bytes:
     return bytes(int(number) & 0xFF for number in re.findall(rb"\d{1,3}", found[1]))
+
+
+def _captured(fields: dict[str, str]) -> str:
+    return "".join(f"{name}=({pattern}) " for name, pattern in fields.items())
+
+
+# The two events that make up nearly all of a log, with the later fields that 0.1.0 did not write.
+# The last branch takes the rare events, and lines that are cut or have other fields, to the general
+# parser.
+_SCANNER = re.compile(
+    (
+        rf"\[Cache(?:Match\] request_id=\S{{1,4096}} {_captured(_MATCH_FIELDS)}{_RANKS}"
+        rf"((?: [a-z_]{{1,40}}={_WORD}){{0,8}})"
+        rf"|Load\] load_completed request_id=(\S{{1,4096}}) success=True "
+        rf"{_captured(_LOAD_FIELDS)}{_RANKS}(?: saved_ms=)?((?<==){_TIME_MS}|)"
+        r"|(?:Match|Load|Stage|Audit)\] )"
+    ).encode()
+)
+_MATCH_GROUPS, _LOAD_GROUPS = (1, 2, 3, 4, 5), tuple(range(6, 16))
+
+Rows = list[tuple[bytes, ...]]
+
+
+class Rank(NamedTuple):
+    dp_rank: int
+    attn_dp_rank: int
+    tp_rank: int
+
+    @property
+    def replica(self) -> tuple[int, int]:
+        return self.dp_rank, self.attn_dp_rank
+
+
+class SlowLoad(NamedTuple):
+    load_ms: float
+    stage_ms: float
+    tokens: int
+    request_id: str
+
+
+@dataclass
+class RankTotals:
+    hits: Hits = field(default_factory=Hits)
+    loads: int = 0
+    loaded_bytes: int = 0
+    saved_ms: float = 0.0
+    misses: Counter[str] = field(default_factory=Counter)
+    tier_tokens: Counter[str] = field(default_factory=Counter)
+    load_ms: Distribution = field(default_factory=Distribution)
+    stage_ms: Distribution = field(default_factory=Distribution)  # of loads that were staged
+    slowest: list[SlowLoad] = field(default_factory=list)
+    problems: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+
+
+@dataclass
+class TenantTotals:
+    hits: Hits = field(default_factory=Hits)
+    misses: Counter[str] = field(default_factory=Counter)
+
+
+class Summary:
+    def __init__(self) -> None:
+        self.ranks: defaultdict[Rank, RankTotals] = defaultdict(RankTotals)
+        self.timeline = Timeline()
+        self.tenants: defaultdict[str, TenantTotals] = defaultdict(TenantTotals)
+        self.incomplete_lines = 0
+
+    def scan(self, text: bytes) -> None:
+        """Takes whole lines. Rows are gathered first, so that they are summed by column."""
+        matches: defaultdict[tuple[bytes, bytes, str], Rows] = defaultdict(list)
+        loads: defaultdict[bytes, Rows] = defaultdict(list)
+        for found in _SCANNER.finditer(text):
+            last_group = found.lastindex
+            if last_group == _MATCH_GROUPS[-1]:
+                row = found.group(*_MATCH_GROUPS)
+                second = time_before(text, found.start())[:_SECOND_CHARS]
+                matches[row[-2], row[-1], second].append(row)
+            elif last_group:
+                row = found.group(*_LOAD_GROUPS)
+                loads[row[-2]].append(row)
+            elif event := event_at(text, found.start()):
+                self.add(event)
+        for (ranks, later_fields, second), rows in matches.items():
+            self._add_matches(_rank(ranks), second, _later_fields(later_fields), rows)
+        for ranks, rows in loads.items():
+            self._add_loads(_rank(ranks), rows)
+
+    def add(self, event: Event) -> bool:
+        """Returns False, and counts an incomplete line, if the event lacks a field."""
+        try:
+            self._add(event)
+        except KeyError:
+            # A warning in plain words may carry the same tag. It has no fields, and is not counted.
+            self.incomplete_lines += bool(event.fields)
+            return False
+        return True
+
+    def _add(self, event: Event) -> None:
+        rank = Rank(*map(int, _values(event, dict.fromkeys(_RANK_NAMES, r"\d{1,5}"))))
+        token = event.fields["request_id"].encode()
+        if event.kind == "CacheMatch":
+            row = _values(event, _MATCH_FIELDS)
+            self._add_matches(rank, event.time[:_SECOND_CHARS], event.fields, [row])
+        elif event.kind == "load_completed" and event.fields["success"] == "True":
+            saved = _values(event, {"saved_ms": _TIME_MS}) if "saved_ms" in event.fields else (b"",)
+            self._add_loads(rank, [(token, *_values(event, _LOAD_FIELDS), *saved)])
+        elif event.kind in ("load_completed", "load_failed"):
+            self._add_problem(rank, "failed_loads", event)
+        elif event.kind == "CacheStage":
+            self._add_problem(rank, "shortened_hits", event)
+        elif event.kind == "mismatch":
+            self._add_problem(rank, "audit_mismatches", event)
+
+    def _add_matches(self, rank: Rank, second: str, fields: dict[str, str], rows: Rows) -> None:
+        total, on_device, external, *_ = zip(*rows, strict=True)
+        hits = Hits(len(rows), *(sum(map(int, column)) for column in (total, on_device, external)))
+        self.ranks[rank].hits.add(hits)
+        self.timeline.add(second, hits)
+        misses = [self.ranks[rank].misses]
+        if name := fields.get("tenant"):
+            tenant = self.tenants[_bounded(name, self.tenants, _MOST_TENANTS, rest="others")]
+            tenant.hits.add(hits)
+            misses.append(tenant.misses)
+        for reasons in misses if fields.get("miss") else ():
+            reasons[_bounded(fields["miss"], reasons, _MOST_REASONS)] += len(rows)
+
+    def _add_loads(self, rank: Rank, rows: Rows) -> None:
+        ids, tokens, host, disk, remote, sizes, stage_ms, load_ms, *_ = zip(*rows, strict=True)
+        totals = self.ranks[rank]
+        totals.loads += len(rows)
+        totals.saved_ms += sum(float(row[-1] or 0) for row in rows)
+        totals.loaded_bytes += sum(map(int, sizes))
+        for tier, column in zip(TIERS, (host, disk, remote), strict=True):
+            totals.tier_tokens[tier] += sum(map(int, column))
+        times_ms = list(map(float, load_ms))
+        totals.load_ms.add(times_ms)
+        staged = zip(stage_ms, disk, remote, strict=True)
+        totals.stage_ms.add([float(ms) for ms, ssd, far in staged if ssd != b"0" or far != b"0"])
+        slow = [
+            SlowLoad(times_ms[i], float(stage_ms[i]), int(tokens[i]), printable(ids[i]))
+            for i in heapq.nlargest(SLOWEST_LOADS, range(len(rows)), key=times_ms.__getitem__)
+        ]
+        totals.slowest = heapq.nlargest(SLOWEST_LOADS, totals.slowest + slow)
+
+    def _add_problem(self, rank: Rank, kind: str, event: Event) -> None:
+        reasons = self.ranks[rank].problems[kind]
+        reason = event.fields.get("reason") or event.fields.get("pool") or "unknown"
+        reasons[_bounded(reason, reasons, _MOST_REASONS)] += 1
+        if re.fullmatch(_COUNT, suppressed := event.fields.get("suppressed", "")):
+            reasons["suppressed"] += int(suppressed)
+
+
+def _bounded(name: str, known: Collection[str], most: int, rest: str = "other") -> str:
+    return name[:80] if name[:80] in known or len(known) < most else rest
+
+
+def _later_fields(text: bytes) -> dict[str, str]:
+    return dict(pair.split("=") for pair in text.decode().split())
+
+
+@functools.lru_cache(1024)
+def _rank(text: bytes) -> Rank:
+    return Rank(*map(int, re.findall(rb"\d+", text)))
+
+
+def _values(event: Event, patterns: dict[str, str]) -> tuple[bytes, ...]:
+    for name, pattern in patterns.items():
+        if not re.fullmatch(pattern, event.fields[name]):
+            raise KeyError(name)
+    return tuple(event.fields[name].encode() for name in patterns)

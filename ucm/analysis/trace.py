@@ -16,21 +16,20 @@ from typing import Any, NamedTuple
 import xxhash
 
 from ucm.analysis import _replay
-from ucm.analysis.json_items import BadJson, read_items
-from ucm.analysis.source import InputError, display_name, read_chunks
+from ucm.analysis.inputs import BadJson, InputError, display_name, read_chunks, read_items
 
 _EXAMPLE = 'A trace has one request a line, as in {"hash_ids": [0, 1, 2]}.'
 _MOST_TOKENS = 1 << 32
 
 
 @dataclass
-class Trace:
+class TraceInput:
     replay: _replay.Trace = field(default_factory=_replay.Trace)
     block_tokens: int | None = None  # as far as the lines show it
     is_in_time_order: bool = True
 
 
-class _Request(NamedTuple):
+class _Line(NamedTuple):
     timestamp: float | None
     block_ids: array[int]
     fields: dict[str, Any]
@@ -50,9 +49,9 @@ def files_of(path: str) -> list[str]:
     return files
 
 
-def read_trace(path: str, on_read: Callable[[int], None] = lambda _size: None) -> Trace:
+def read_trace(path: str, on_read: Callable[[int], None] = lambda _size: None) -> TraceInput:
     """The files of a folder are merged by time, as if one cache had served them all."""
-    trace, files = Trace(), files_of(path)
+    trace, files = TraceInput(), files_of(path)
     most_blocks, latest = 0, -math.inf
     stated_sizes = set()
     streams = [_requests(file, on_read, may_be_cut=file != path) for file in files]
@@ -96,23 +95,23 @@ def _add_captured(replay: _replay.Trace, block_ids: array[int], fields: dict[str
         replay.add(block_ids, max(rest, 0), fields.get("store") is not False)
 
 
-def _requests(path: str, on_read: Callable[[int], None], may_be_cut: bool) -> Iterator[_Request]:
+def _requests(path: str, on_read: Callable[[int], None], may_be_cut: bool) -> Iterator[_Line]:
     name = display_name(path)
     try:
-        for place, fields in read_items(read_chunks(path, on_read), may_be_cut=may_be_cut):
+        for position, fields in read_items(read_chunks(path, on_read), may_be_cut=may_be_cut):
             if not isinstance(fields, dict) or not isinstance(fields.get("hash_ids"), list):
-                raise InputError(f"{name}, {place}: there is no list 'hash_ids'. {_EXAMPLE}")
+                raise InputError(f"{name}, {position}: there is no list 'hash_ids'. {_EXAMPLE}")
             if "ucm_trace" in fields and not _is_captured(fields):
                 raise InputError(
-                    f"{name}, {place}: it is damaged, or a newer ucm wrote it. 'ucm_trace' must be "
-                    "1, and 'block_tokens' and 'input_length' must be whole numbers such as 64."
+                    f"{name}, {position}: it is damaged, or a newer ucm wrote it. 'ucm_trace' must "
+                    "be 1, and 'block_tokens' and 'input_length' must be whole numbers such as 64."
                 )
             try:
                 block_ids = _block_ids(fields["hash_ids"])
             except ValueError as error:
-                raise InputError(f"{name}, {place}: {error}") from None
+                raise InputError(f"{name}, {position}: {error}") from None
             time = fields.get("timestamp")
-            yield _Request(time if isinstance(time, int | float) else None, block_ids, fields)
+            yield _Line(time if isinstance(time, int | float) else None, block_ids, fields)
     except BadJson as error:
         raise InputError(f"{name}, {error}. {_EXAMPLE}") from None
 

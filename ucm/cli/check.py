@@ -9,6 +9,7 @@ from rich.text import Text
 
 from ucm.cli import common
 from ucm.store import admin
+from ucm.units import format_size
 
 
 @click.command("check")
@@ -40,7 +41,7 @@ def _print_results(tiers: dict[str, admin.TierCheck], bad_pages: int, repair: bo
     table = common.table("Tier", ">Pages", ">Read", ">Bad")
     for name, tier in tiers.items():
         bad = Text(f"{tier.bad_pages:,}", style="bold red" if tier.bad_pages else "")
-        table.add_row(name, f"{tier.pages:,}", common.format_size(tier.bytes), bad)
+        table.add_row(name, f"{tier.pages:,}", format_size(tier.bytes), bad)
     common.console().print(table)
     bad_ones = common.count(bad_pages, "bad page")
     if not bad_pages:

@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 import click
 
 from ucm.cli import common
-from ucm.cli.common import count, format_size
+from ucm.cli.common import count
 from ucm.cli.status import short_id
 from ucm.config import values
 from ucm.config.values import shown
@@ -17,7 +17,7 @@ from ucm.store import StoreError, StoreOptions, admin
 from ucm.store.labels import Selection, tenant_name, tenant_named, tenant_of
 from ucm.store.namespaces import NamespaceInfo
 from ucm.store.remote import admin as remote_admin
-from ucm.units import format_duration
+from ucm.units import format_duration, format_size
 
 _LOCAL_TIERS = ("host", "disk")
 _TIERS = (*_LOCAL_TIERS, "remote")

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import errno
 import json
+import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from ucm.logger import to_stderr
-from ucm.units import format_size as format_size
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+OUTPUT_FILE = click.Path(dir_okay=False, writable=True, readable=False, path_type=Path)
 # Output that is piped or saved is not wrapped, so that a path can be searched for.
 _UNWRAPPED_COLUMNS = 10_000
 
@@ -124,3 +126,29 @@ def progress(description: str) -> Iterator[Callable[[float, float | None], None]
     with Progress(console=console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(escape(description), total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def refuse_to_overwrite(output: Path | None, inputs: Sequence[str]) -> None:
+    """Refuses an output that is also an input or has no folder, before any long work starts."""
+    if output is None:
+        return
+    if not output.parent.is_dir():
+        raise BadUsage(f"{output.parent} is not a folder: create it, or write elsewhere.")
+    if output.exists() and any(path != "-" and output.samefile(path) for path in inputs):
+        raise BadUsage(f"{output} is also an input: write to another file.")
+
+
+@contextmanager
+def read_progress(paths: Sequence[str]) -> Iterator[Callable[[int], None]]:
+    """Shows progress through the files. Yields a function to call with each size read."""
+    are_files = all(path != "-" and os.path.isfile(path) for path in paths)
+    total_bytes = sum(map(os.path.getsize, paths)) if are_files else None
+    done_bytes = 0
+    with progress("Reading") as update:
+
+        def on_read(size_bytes: int) -> None:
+            nonlocal done_bytes
+            done_bytes += size_bytes
+            update(done_bytes, total_bytes)
+
+        yield on_read

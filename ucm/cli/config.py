@@ -10,7 +10,7 @@ from ucm.config import Settings
 from ucm.config.settings import NAMES, variable_of
 from ucm.logger import init_logger
 from ucm.store.passwords import without_passwords
-from ucm.units import format_duration
+from ucm.units import format_duration, format_size
 
 logger = init_logger(__name__)
 
@@ -57,7 +57,7 @@ def _in_words(name: str, value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, int) and name in _SIZES:
-        return common.format_size(value) + (" a day" if name == "disk_write_budget" else "")
+        return format_size(value) + (" a day" if name == "disk_write_budget" else "")
     if isinstance(value, int) and name == "ttl":
         return format_duration(value)
     if isinstance(value, float) and name.endswith("_share"):

@@ -83,7 +83,7 @@ def _as_message(error: Exception) -> click.ClickException | None:
     """The message for an error that the user can act on, or None for a bug."""
     if _is_a(error, "ucm.config.values", "SettingsError"):
         return BadUsage(str(error))
-    if _is_a(error, "ucm.analysis.source", "InputError"):
+    if _is_a(error, "ucm.analysis.inputs", "InputError"):
         return BadUsage(str(error))
     if _is_a(error, "ucm.store.options", "StoreError"):
         return Failure(str(error))

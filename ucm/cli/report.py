@@ -9,15 +9,21 @@ from pathlib import Path
 
 import click
 
-from ucm.analysis import misses, page
-from ucm.analysis.logs import read_log
-from ucm.analysis.report import Report
-from ucm.analysis.request_history import RequestHistory
-from ucm.analysis.source import DamagedArchive
-from ucm.analysis.summary import Summary
-from ucm.analysis.tables import Table, headline, history_table, report_tables
-from ucm.cli.common import Failure, console, count, json_option, print_json, table
-from ucm.cli.files import OUTPUT_FILE, reading, refuse_to_overwrite
+from ucm.analysis.inputs import DamagedArchive
+from ucm.analysis.layout import Section, headline, history_section, html_page, report_sections
+from ucm.analysis.logs import Summary, read_log
+from ucm.analysis.report import Report, RequestHistory, miss_advice
+from ucm.cli.common import (
+    OUTPUT_FILE,
+    Failure,
+    console,
+    count,
+    json_option,
+    print_json,
+    read_progress,
+    refuse_to_overwrite,
+    table,
+)
 
 _NO_REQUESTS = (
     "No [CacheMatch] line was found. A server writes one for each request to its standard output, "
@@ -65,15 +71,15 @@ def command(
             "which in SGLang is the request's 'rid'."
         )
     if history:
-        tables, notes = [history_table(history)], history.notes()
+        sections, notes = [history_section(history)], history.notes()
     else:
-        tables, notes = report_tables(report), misses.advice(report.total.misses)
+        sections, notes = report_sections(report), miss_advice(report.total.misses)
     if as_json:
         print_json(report.as_json() | (history.as_json() if history else {}))
     else:
-        _print(headline(report), tables, notes)
+        _print(headline(report), sections, notes)
     if html:
-        html.write_text(page.render(report, tables, notes + warnings), "utf-8", "replace")
+        html.write_text(html_page(report, sections, notes + warnings), "utf-8", "replace")
 
 
 def _paths(logs: tuple[str, ...]) -> list[str]:
@@ -91,7 +97,7 @@ def _paths(logs: tuple[str, ...]) -> list[str]:
 
 def _read(paths: list[str], scan: Callable[[bytes], None]) -> list[str]:
     warnings = []
-    with reading(paths) as on_read:
+    with read_progress(paths) as on_read:
         for path in paths:
             try:
                 for text in read_log(path, on_read):
@@ -101,10 +107,10 @@ def _read(paths: list[str], scan: Callable[[bytes], None]) -> list[str]:
     return warnings
 
 
-def _print(first_line: str, tables: list[Table], notes: list[str]) -> None:
+def _print(first_line: str, sections: list[Section], notes: list[str]) -> None:
     out = console()
     out.print(first_line)
-    for one in tables:
+    for one in sections:
         rows = table(*one.columns)
         for cells in one.rows:
             rows.add_row(*cells)

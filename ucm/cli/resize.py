@@ -7,10 +7,10 @@ from dataclasses import asdict
 import click
 
 from ucm.cli import common
-from ucm.cli.common import count, format_size
+from ucm.cli.common import count
 from ucm.config import machine, values
 from ucm.store import admin
-from ucm.units import MIB
+from ucm.units import MIB, format_size
 
 
 @click.command("resize")

@@ -8,10 +8,20 @@ from pathlib import Path
 
 import click
 
-from ucm.analysis import geometry, sizing
-from ucm.analysis.trace import Trace, files_of, read_trace
-from ucm.cli.common import BadUsage, console, count, json_option, print_json, progress, table
-from ucm.cli.files import OUTPUT_FILE, reading, refuse_to_overwrite
+from ucm.analysis import sizing
+from ucm.analysis.trace import TraceInput, files_of, read_trace
+from ucm.cli.common import (
+    OUTPUT_FILE,
+    BadUsage,
+    console,
+    count,
+    json_option,
+    print_json,
+    progress,
+    read_progress,
+    refuse_to_overwrite,
+    table,
+)
 from ucm.units import GIB, format_size, parse_size
 
 _POSITIVE = click.IntRange(min=1, max=1 << 32)
@@ -70,7 +80,7 @@ def _sizes(_ctx: click.Context, _option: object, values: tuple[str, ...]) -> lis
 @click.option("--head-dim", type=_POSITIVE, metavar="N", help="The dimension of a head.")
 @click.option(
     "--kv-dtype",
-    type=click.Choice(list(geometry.DTYPE_BYTES), case_sensitive=False),
+    type=click.Choice(list(sizing.DTYPE_BYTES), case_sensitive=False),
     default="bf16",
     show_default=True,
     help="Type of the KV cache.",
@@ -120,7 +130,7 @@ def command(
     token_bytes = _token_bytes(model, (layers, kv_heads, head_dim), kv_dtype, bytes_per_token)
     if capacity and not token_bytes:
         raise BadUsage(f"--capacity needs the model's geometry: {_GEOMETRY}.")
-    with reading(files) as on_read:
+    with read_progress(files) as on_read:
         trace = read_trace(path, on_read)
     if not trace.is_in_time_order:
         click.echo("Warning: timestamps go backwards. Requests run in file order.", err=True)
@@ -144,10 +154,10 @@ def _token_bytes(
     if sum(map(bool, (model, any(shape), given))) > 1:
         raise BadUsage(f"Give the geometry in one way only: {_GEOMETRY}.")
     if model:
-        return geometry.config_bytes(model, dtype)
+        return sizing.config_bytes(model, dtype)
     layers, kv_heads, head_dim = shape
     if layers and kv_heads and head_dim:
-        return geometry.attention_bytes(layers, kv_heads, head_dim, dtype)
+        return sizing.attention_bytes(layers, kv_heads, head_dim, dtype)
     if any(shape):
         raise BadUsage("--layers, --kv-heads and --head-dim go together: give all three.")
     return given
@@ -162,7 +172,9 @@ def _in_blocks(sizes: list[int], block_bytes: int | None) -> list[int]:
     return [size // block_bytes for size in sizes]
 
 
-def _simulate(trace: Trace, capacities: list[int], block_bytes: int | None) -> list[sizing.Point]:
+def _simulate(
+    trace: TraceInput, capacities: list[int], block_bytes: int | None
+) -> list[sizing.Point]:
     capacities = sorted(set(capacities)) or sizing.default_capacities(trace.replay)
     points: list[sizing.Point] = []
     with progress("Replaying") as update:
@@ -173,7 +185,7 @@ def _simulate(trace: Trace, capacities: list[int], block_bytes: int | None) -> l
 
 
 def _as_json(
-    trace: Trace, points: list[sizing.Point], block_tokens: int | None, token_bytes: int | None
+    trace: TraceInput, points: list[sizing.Point], block_tokens: int | None, token_bytes: int | None
 ) -> dict[str, object]:
     return {
         **(asdict(points[0]) if len(points) == 1 else {}),
@@ -188,7 +200,7 @@ def _as_json(
 
 
 def _print(
-    trace: Trace, points: list[sizing.Point], block_tokens: int | None, token_bytes: int | None
+    trace: TraceInput, points: list[sizing.Point], block_tokens: int | None, token_bytes: int | None
 ) -> None:
     out, replay = console(), trace.replay
     ceiling = sizing.unbounded_hit_rate(replay)

@@ -12,13 +12,14 @@ from rich.console import Console
 from rich.text import Text
 
 from ucm.cli import common
-from ucm.cli.common import count, format_size
+from ucm.cli.common import count
 from ucm.config import Settings
 from ucm.store import admin, remote
 from ucm.store.namespaces import NamespaceInfo, differences
 from ucm.store.options import StoreError
 from ucm.store.usage import TenantUsage, fold
 from ucm.telemetry import speeds
+from ucm.units import format_size
 
 SHORT_ID_CHARS = 12
 REMOTE_TIMEOUT_S = 5.0

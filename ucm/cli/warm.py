@@ -10,8 +10,7 @@ from typing import Any
 
 import click
 
-from ucm.analysis.json_items import BadJson, Place, read_items
-from ucm.analysis.source import InputError, display_name, read_chunks
+from ucm.analysis.inputs import BadJson, InputError, Position, display_name, read_chunks, read_items
 from ucm.cli import common
 from ucm.cli.common import count
 from ucm.cli.engines import Client, Connection, Refused, connect
@@ -94,9 +93,9 @@ def command(
     with common.progress("Storing prompts") as update, ThreadPoolExecutor(parallel) as pool:
         answers = zip(prompts, pool.map(send, prompts.values()), strict=True)
         try:
-            for done, (place, answer) in enumerate(answers, start=1):
+            for done, (position, answer) in enumerate(answers, start=1):
                 if isinstance(answer, Refused):
-                    refused[place] = answer.message
+                    refused[position] = answer.message
                 else:
                     tokens += answer
                 update(done, len(prompts))
@@ -118,14 +117,14 @@ def _require_ucm(client: Client) -> None:
         )
 
 
-def _read(path: str) -> Iterator[tuple[Place, dict[str, Any]]]:
+def _read(path: str) -> Iterator[tuple[Position, dict[str, Any]]]:
     name = display_name(path)
     try:
-        for place, item in read_items(read_chunks(path), may_be_cut=False):
+        for position, item in read_items(read_chunks(path), may_be_cut=False):
             try:
-                yield place, _request(item)
+                yield position, _request(item)
             except ValueError as error:
-                raise InputError(f"{name}, {place}: {error}. {_EXAMPLE}") from None
+                raise InputError(f"{name}, {position}: {error}. {_EXAMPLE}") from None
     except BadJson as error:
         raise InputError(f"{name}, {error}. {_EXAMPLE}") from None
 
@@ -147,13 +146,13 @@ def _request(request: Any) -> dict[str, Any]:
     return {k: value for k, value in request.items() if k not in ignored and value is not None}
 
 
-def _show(prompts: int, tokens: int, refused: dict[Place, str], as_json: bool) -> None:
+def _show(prompts: int, tokens: int, refused: dict[Position, str], as_json: bool) -> None:
     if as_json:
-        failed = [{"line": place.number, "error": error} for place, error in refused.items()]
+        failed = [{"line": position.number, "error": error} for position, error in refused.items()]
         common.print_json({"prompts": prompts, "prompt_tokens": tokens, "failed": failed})
         return
-    for place, error in list(refused.items())[:_SHOWN_REFUSALS]:
-        click.echo(f"{str(place).capitalize()}: {error}", err=True)
+    for position, error in list(refused.items())[:_SHOWN_REFUSALS]:
+        click.echo(f"{str(position).capitalize()}: {error}", err=True)
     click.echo(f"Sent {count(prompts, 'prompt')} with {count(tokens, 'token')} to be stored.")
     if refused:
         click.echo(f"The server refused {count(len(refused), 'prompt')}.")

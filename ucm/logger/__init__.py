@@ -7,19 +7,18 @@
 The environment's log settings apply from import; `configure` replaces them.
 """
 
-from ucm.logger.ids import escape, unescape
-from ucm.logger.logger import Logger, init_logger
+from ucm.logger.logger import Logger, Progress, escape, init_logger
 from ucm.logger.output import LEVELS, configure, configure_from_environment, quick_info, to_stderr
 
 __all__ = [
     "LEVELS",
     "Logger",
+    "Progress",
     "configure",
     "escape",
     "init_logger",
     "quick_info",
     "to_stderr",
-    "unescape",
 ]
 
 configure_from_environment()

@@ -1,20 +1,33 @@
-"""A standard logger, plus methods that hold back repeats."""
+"""What modules log with: a logger that can hold back repeats, progress, and clients' text."""
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import os
+import re
 import sys
 import time
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import lru_cache, partialmethod
 from typing import Any, cast
+from urllib.parse import quote
 
 ROOT_NAME = "ucm"
 LIMIT_LINES = 3
 LIMIT_WINDOW_S = 60.0
 MAX_REMEMBERED = 1024
+
+PROGRESS_INTERVAL_S = 5.0
+
+# A pipe keeps a write whole only up to 4,096 bytes, and all ranks share one stdout.
+MAX_TOKEN_CHARS = 2048
+
+_EMPTY = "%"
+_CUT = "%~"
+_PUNCTUATION = ":/@+,"
+_PLAIN = re.compile(rf"[A-Za-z0-9_.~{_PUNCTUATION}-]{{1,{MAX_TOKEN_CHARS}}}")
 
 
 @dataclass
@@ -114,3 +127,44 @@ def init_logger(name: str) -> Logger:
     # setLoggerClass would change the host program's loggers, and miss any that exist already.
     logger.__class__ = Logger
     return cast(Logger, logger)
+
+
+class Progress:
+    """Logs how far a long step of start-up has come. A step within one interval logs nothing."""
+
+    def __init__(self, logger: Logger, step: str, total_bytes: int) -> None:
+        self._logger = logger
+        self._step = step
+        self._total_bytes = total_bytes
+        self._started_s = self._logged_s = time.monotonic()
+
+    @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._started_s
+
+    def update(self, done_bytes: int) -> None:
+        if time.monotonic() - self._logged_s >= PROGRESS_INTERVAL_S:
+            self._logged_s = time.monotonic()
+            self._logger.info(
+                "%s: %.1f of %.1f GiB after %.0f s",
+                self._step,
+                done_bytes / 2**30,
+                self._total_bytes / 2**30,
+                self.elapsed_s,
+            )
+
+
+def escape(text: object) -> str:
+    """Percent-encodes `text` into printable ASCII with no blank, quote, bracket or `=`.
+
+    The result is never empty. One longer than `MAX_TOKEN_CHARS` is cut and ends in a hash of the
+    whole, so different texts still give different tokens.
+    """
+    plain = str(text)
+    if _PLAIN.fullmatch(plain):
+        return plain
+    token = quote(plain, safe=_PUNCTUATION, errors="surrogatepass") or _EMPTY
+    if len(token) <= MAX_TOKEN_CHARS:
+        return token
+    ending = _CUT + hashlib.blake2b(token.encode(), digest_size=8).hexdigest()
+    return token[: MAX_TOKEN_CHARS - len(ending)] + ending

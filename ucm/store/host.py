@@ -13,8 +13,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ucm.logger import init_logger
-from ucm.logger.progress import Progress
+from ucm.logger import Progress, init_logger
 from ucm.store import _core
 from ucm.store.folders import INDEX, LEDGER_PREFIX, NEW_INDEX, NEW_PAGES, PAGES, Folder, locked
 from ucm.store.geometry import (

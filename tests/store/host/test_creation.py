@@ -65,7 +65,7 @@ def test_only_nodes_with_cpus_are_interleaved(open_store, monkeypatch, has_cpus)
 
 def test_a_slow_creation_reports_its_progress(open_store, monkeypatch, capsys):
     monkeypatch.setattr(host_files, "_STEP_BYTES", 3 * MIB)
-    monkeypatch.setattr("ucm.logger.progress.INTERVAL_S", 0)
+    monkeypatch.setattr("ucm.logger.logger.PROGRESS_INTERVAL_S", 0)
     store = open_store(disks=())
     assert capsys.readouterr().out.count("Creating the RAM tier") == -(-store.size // (3 * MIB))
     assert store.pages_path.stat().st_blocks * 512 >= store.size

@@ -8,8 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from ucm.logger import init_logger
-from ucm.logger.progress import Progress
+from ucm.logger import Progress, init_logger
 from ucm.transfer.base import (
     Copy,
     FailedLoad,

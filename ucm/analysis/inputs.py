@@ -1,15 +1,24 @@
-"""Reads JSON Lines, or one JSON list, an item at a time."""
+"""Reads a file or standard input as people save it: compressed or not, UTF-8 or UTF-16.
+
+It comes as chunks, as whole lines, or as the items of JSON Lines or of one JSON list. Memory does
+not grow with the input's length.
+"""
 
 from __future__ import annotations
 
 import codecs
+import gzip
+import io
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
-from ucm.analysis.source import whole_lines
+import click
+from xopen import xopen
+
+CHUNK_BYTES = 1 << 20
 
 LONGEST_ITEM_BYTES = 64 << 20
 
@@ -18,11 +27,78 @@ _SPACE = re.compile(r"\s*")
 _TOO_LONG = f"a request is longer than {LONGEST_ITEM_BYTES >> 20} MiB"
 
 
+class InputError(ValueError):
+    """The input cannot be used. The message names the place, the cause and the way out."""
+
+
+class DamagedArchive(InputError):
+    """Raised after all that could be decompressed has been yielded."""
+
+
+class _Counted(io.RawIOBase):
+    """Reports each read. It has no name, so xopen goes by the content and not by a suffix."""
+
+    def __init__(self, file: Any, on_read: Callable[[int], None]) -> None:
+        self._file, self._on_read = file, on_read
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._on_read(size := self._file.readinto(buffer))
+        return size
+
+
+def display_name(path: str) -> str:
+    return "standard input" if path == "-" else path
+
+
+def read_chunks(path: str, on_read: Callable[[int], None] = lambda _size: None) -> Iterator[bytes]:
+    """The content as UTF-8 without a byte order mark. `on_read` gets sizes as they are on disk."""
+    chunks = _decompressed(path, on_read)
+    first = next(chunks, b"")
+    if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        texts = codecs.iterdecode(itertools.chain([first], chunks), "utf-16", "replace")
+        yield from (text.encode() for text in texts)
+    else:
+        yield first.removeprefix(codecs.BOM_UTF8)
+        yield from chunks
+
+
+def whole_lines(chunks: Iterable[bytes], longest_bytes: int) -> Iterator[bytes]:
+    """Regroups chunks into whole lines. Only a line longer than `longest_bytes` is ever split."""
+    rest = b""
+    for chunk in chunks:
+        # A final carriage return waits, in case a line feed follows.
+        end = chunk.rfind(b"\n") + 1 or chunk.rfind(b"\r", 0, -1) + 1
+        if end or len(rest) > longest_bytes:
+            yield rest + chunk[:end]
+            rest = b""
+        rest += chunk[end:]
+    yield rest
+
+
+def _decompressed(path: str, on_read: Callable[[int], None]) -> Iterator[bytes]:
+    name = display_name(path)
+    with click.open_file(path, "rb") as file:
+        stream = io.BufferedReader(_Counted(file, on_read))
+        if (head := stream.peek(4)).startswith(b"PK\x03\x04"):
+            raise InputError(f"{name} is a zip file. Unpack it, or pipe it in from 'unzip -p'.")
+        # xopen's own gzip reader loses the last lines of a file that is still being written.
+        is_gzip = head.startswith(b"\x1f\x8b")
+        unpacked: Any = gzip.GzipFile(fileobj=stream) if is_gzip else xopen(stream, "rb", threads=0)
+        try:
+            # `read` would drop what it had gathered when it met the damage.
+            yield from iter(lambda: unpacked.read1(CHUNK_BYTES), b"")
+        except Exception as error:  # Each format's library has an error type of its own.
+            raise DamagedArchive(f"{name} is cut short or damaged ({error}).") from error
+
+
 class BadJson(ValueError):
     """The message begins with the line."""
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     """A line of JSON Lines, or a request of a list, counted from 1."""
 
     unit: str
@@ -32,7 +108,7 @@ class Place(NamedTuple):
         return f"{self.unit} {self.number}"
 
 
-def read_items(chunks: Iterable[bytes], *, may_be_cut: bool) -> Iterator[tuple[Place, object]]:
+def read_items(chunks: Iterable[bytes], *, may_be_cut: bool) -> Iterator[tuple[Position, object]]:
     """`may_be_cut` skips a last line that is unfinished. Bytes outside UTF-8 become surrogates."""
     pieces = filter(None, whole_lines(chunks, LONGEST_ITEM_BYTES))
     first = next(pieces, b"")
@@ -43,7 +119,7 @@ def read_items(chunks: Iterable[bytes], *, may_be_cut: bool) -> Iterator[tuple[P
     return _lines(pieces, may_be_cut)
 
 
-def _lines(pieces: Iterable[bytes], may_be_cut: bool) -> Iterator[tuple[Place, object]]:
+def _lines(pieces: Iterable[bytes], may_be_cut: bool) -> Iterator[tuple[Position, object]]:
     lines = itertools.chain.from_iterable(piece.splitlines(keepends=True) for piece in pieces)
     for number, line in enumerate(lines, start=1):
         if len(line) > LONGEST_ITEM_BYTES:
@@ -51,7 +127,7 @@ def _lines(pieces: Iterable[bytes], may_be_cut: bool) -> Iterator[tuple[Place, o
         # Files that were joined have a byte order mark at each seam.
         if text := line.removeprefix(codecs.BOM_UTF8).strip():
             try:
-                yield Place("line", number), json.loads(text.decode(errors="surrogateescape"))
+                yield Position("line", number), json.loads(text.decode(errors="surrogateescape"))
             except (RecursionError, ValueError) as error:
                 if not may_be_cut or line.endswith((b"\n", b"\r")):
                     raise _bad_json(error, number) from None
@@ -64,12 +140,12 @@ class _List:
         self._texts = texts
         self._text, self._at, self._first_line = "", 0, 1
 
-    def items(self) -> Iterator[tuple[Place, object]]:
+    def items(self) -> Iterator[tuple[Position, object]]:
         self._take("[")
         if self._peek() == "]":
             return
         for number in itertools.count(1):
-            yield Place("request", number), self._item()
+            yield Position("request", number), self._item()
             if self._take(",]") == "]":
                 break
         if self._peek():
