@@ -3,6 +3,7 @@ import tempfile
 import pytest
 
 from tests.cache.rig import Rig
+from ucm.cache.fetch import Fetches
 
 
 @pytest.fixture
@@ -12,7 +13,31 @@ def tiers(tmp_path):
 
 
 @pytest.fixture
-def rig(tiers):
-    rig = Rig(*tiers)
-    yield rig
-    rig.cache.close()
+def make_rig(tiers):
+    """Each is another server on the same host."""
+    rigs = []
+
+    def make(**settings):
+        rigs.append(Rig(*tiers, **settings))
+        return rigs[-1]
+
+    yield make
+    for rig in rigs:
+        rig.cache.close()
+
+
+@pytest.fixture
+def rig(make_rig):
+    return make_rig()
+
+
+@pytest.fixture
+def remote_url(tmp_path):
+    (tmp_path / "remote").mkdir()
+    return (tmp_path / "remote").as_uri()
+
+
+@pytest.fixture
+def no_probes(monkeypatch):
+    """A probe's pages may or may not have arrived by the time of a lookup."""
+    monkeypatch.setattr(Fetches, "_offer_probe", lambda *_: None)

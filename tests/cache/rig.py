@@ -1,13 +1,12 @@
-"""A `RankCache` over plain tensors, driven as an engine would drive it."""
+"""A cache over plain tensors, driven through `ucm.cache.base` as an engine would drive it."""
 
+import secrets
 import uuid
 
 import torch
 
 from tests.support.logs import wait_until
-from ucm.cache.pools import PageRun, Pool
-from ucm.cache.rank_cache import RankCache
-from ucm.cache.shelves import Prefix
+from ucm.cache.base import Outcome, PageRun, Pool, Prefix, Ticket, open_cache, read_wishes
 from ucm.config import load_settings
 from ucm.identity import Namespace
 from ucm.ranks import Ranks
@@ -16,14 +15,29 @@ from ucm.telemetry.events import Events
 from ucm.transfer import Buffer, PoolLayout
 
 PAGE_SIZE, LAYERS, HEADS = 16, 3, 2
+PREFILL_S = 1000.0  # for each page, so that no real read is slower however busy the machine is
 
 
 def new_keys(pages):
     return [uuid.uuid4().hex for _ in range(pages)]
 
 
+def new_ticket(keys, salt=None, wishes=None, **fields):
+    """For a prompt of these pages and one more token."""
+    wishes = read_wishes({"ucm": wishes}, salt)
+    return Ticket(rid="r", prompt_tokens=len(keys) * PAGE_SIZE + 1, wishes=wishes, **fields)
+
+
+class Log(Events):
+    """Remembers the last match that was reported."""
+
+    def matched(self, match):
+        self.match = match
+        super().matched(match)
+
+
 class Rig:
-    def __init__(self, host_path, disk_path, **settings):
+    def __init__(self, host_path, disk_path, replica_id=None, **settings):
         self.tensors = [torch.zeros(64 * PAGE_SIZE, HEADS, 32) for _ in range(LAYERS)]
         buffers = [
             Buffer.from_token_rows(tensor, layer, PAGE_SIZE, parts=HEADS)
@@ -34,13 +48,20 @@ class Rig:
         self.namespace = Namespace.of("rig", {"weights": "first"})
         tiers = {"host_path": host_path, "host_size": "16MiB"}
         tiers |= {"disk_path": disk_path, "disk_size": "16MiB"}
-        self.cache = RankCache(
-            load_settings({name: str(value) for name, value in (tiers | settings).items()}),
+        self.settings = load_settings(
+            {name: str(each) for name, each in (tiers | settings).items()}
+        )
+        self.log = Log(Ranks(), PAGE_SIZE)
+        self.cache = open_cache(
+            self.settings,
             [self.pool],
             LAYERS,
             lambda: self.namespace,
-            Events(Ranks(), PAGE_SIZE),
+            self.log,
+            replica_id=replica_id or secrets.randbits(32),
         )
+        self.requests, self.copies = self.cache.requests, self.cache.copies
+        self.host_pages = self.cache.store.capacity_pages([self.pool.format])
 
     def runs(self, keys, first_page=0):
         slots = torch.arange(len(keys) * PAGE_SIZE) + first_page * PAGE_SIZE
@@ -49,39 +70,82 @@ class Rig:
     def read(self, runs):
         return torch.stack([tensor[runs[0].slots] for tensor in self.tensors])
 
-    def compute(self, keys):
-        """Fill the pool with random KV and start to offload it. Returns the KV of `keys`."""
+    def compute(self, keys, salt=None):
+        """Fills the pool with random KV and starts to offload it. Returns the job and that KV."""
         for tensor in self.tensors:
             tensor.normal_()
         runs = self.runs(keys)
-        assert self.cache.offload(runs)
-        return self.read(runs)
+        return self.copies.offload(runs, new_ticket(keys, salt).label(0)), self.read(runs)
 
-    def store(self, keys):
-        kv = self.compute(keys)
-        assert self.cache.pop_offload() and self.cache.store.flush(60)
+    def store(self, keys, salt=None):
+        offload, kv = self.compute(keys, salt)
+        self.copies.drain()
+        assert offload.is_stored and self.cache.store.flush(60)
         return kv
 
     def empty_ram(self):
         admin.clear(self.cache.store.options, ["host"], None)
 
-    def stage(self, rid, keys):
-        self.cache.stagings.begin(rid, Prefix(keys))
-        wait_until(lambda: self.cache.stagings.is_done(rid), "staging")
+    def stored_below_ram(self, pages, salt=None):
+        keys = new_keys(pages)
+        self.store(keys, salt)
+        self.empty_ram()
+        return keys
 
-    def start_load(self, rid, keys):
-        """Load into other slots than `compute` used. Returns the batch and those slots' runs."""
-        runs = self.runs(keys, first_page=32)
-        request = self.cache.prepare_load(rid, Prefix(keys), runs)
-        self.cache.forget(rid)
-        return self.cache.loads.start([request]), runs
+    def arrive(self, keys, **fields):
+        ticket = new_ticket(keys, **fields)
+        self.requests.arrive(ticket, Prefix(keys))
+        return ticket
 
-    def load(self, rid, keys):
-        batch, runs = self.start_load(rid, keys)
-        assert self.cache.loads.verdict(batch)
-        self.cache.loads.poll(wait=True)
+    def wait_for(self, ticket):
+        wait_until(lambda: self.requests.poll(ticket) is not Outcome.PENDING, "the fetch")
+        return ticket
+
+    def lookup(self, keys):
+        return self.requests.lookup(new_ticket(keys), Prefix(keys))
+
+    def admit(self, ticket, keys):
+        """The pages that the request hits, and why no more."""
+        pages = max(self.requests.lookup(ticket, Prefix(keys)), default=0)
+        miss = self.miss(ticket, pages)
+        self.requests.finish(ticket)
+        return pages, miss
+
+    def miss(self, ticket, pages=0):
+        self.requests.report(ticket, 0, pages * PAGE_SIZE, ticket.prompt_tokens)
+        return self.log.match.miss
+
+    def serve(self, keys):
+        return self.admit(self.wait_for(self.arrive(keys)), keys)
+
+    def start_load(self, keys):
+        """Loads into other slots than `compute` used. Returns the batch and those slots' runs."""
+        ticket, runs = self.wait_for(self.arrive(keys)), self.runs(keys, first_page=32)
+        request = self.copies.prepare(self.requests.claim(ticket, Prefix(keys)), runs)
+        self.requests.finish(ticket)
+        return self.copies.load([request]), runs
+
+    def load(self, keys):
+        batch, runs = self.start_load(keys)
+        assert self.copies.verdict(batch)
+        self.copies.drain()
         return self.read(runs)
+
+    def time_prefill(self):
+        self.requests.prefilled([(12 * PAGE_SIZE, 0)], 12 * PREFILL_S)
+
+    def seem_slow(self, tier):
+        """Makes "disk" or "remote" take eight times as long as a prefill."""
+        self.time_prefill()
+        for started_at in (-2e6, -1e6):
+            getattr(self.requests.payoff, tier).delivered(
+                1, started_at, started_at + 8 * PREFILL_S, False
+            )
 
     @property
     def pinned_pages(self):
         return self.cache.store.stats()["host"].pinned_pages
+
+    @property
+    def charged_pages(self):
+        return self.cache.store.pin_budget.used_bytes // self.pool.format.slot_bytes

@@ -7,7 +7,8 @@ The SSD serves its reads in turn.
 import random
 from dataclasses import dataclass
 
-from ucm.cache.payoff import PROBE_INTERVAL_S, Crowd, Payoff, Reach
+from ucm.cache.payoff import PROBE_INTERVAL_S, Crowd, Payoff
+from ucm.store import Outcome, Reach
 
 PAGE_SIZE, BATCH_TOKENS = 64, 8192
 STEP_S, TOKEN_S, PAIR_S = 0.008, 1 / 25_000, 1.2e-9
@@ -92,10 +93,11 @@ class Simulation:
                 request.hurried_at = self.now
             waited_s = self.now - request.hurried_at
             crowd = self._crowd()
-            if reason := self.payoff.verdict(
+            verdict = self.payoff.verdict(
                 request.rid, request.reach, crowd, waited_s, BLIND_S, self.now
-            ):
-                self._end_read(request, self.now, reason == "timeout")
+            )
+            if verdict is not Outcome.PENDING:
+                self._end_read(request, self.now, verdict is Outcome.TIMEOUT)
                 self._probe(request.reach)
         return request not in self.reading
 

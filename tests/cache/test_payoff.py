@@ -7,8 +7,9 @@ import pytest
 
 from tests.cache import simulation
 from tests.cache.simulation import PAGE_SIZE, Simulation, prefill_s
-from ucm.cache.payoff import COPY_PROBE_INTERVAL_S, Crowd, Payoff, Reach
+from ucm.cache.payoff import COPY_PROBE_INTERVAL_S, Crowd, Payoff
 from ucm.cache.rates import PrefillRate, QueuedRead, TierRate
+from ucm.store import Outcome, Reach
 
 SPEEDS = [1 / 8, 1 / 2, 1, 2, 8]
 PAGES = 128
@@ -117,15 +118,15 @@ def test_it_loads_until_both_rates_are_known():
     unknown_tier.disk.delivered(1, -100, -50, True)  # One measurement may be a hiccup.
     for payoff in (unknown_prefill, unknown_tier):
         assert payoff.pages_to_read(ON_SSD, Crowd(), 0) == PAGES
-        assert verdict(payoff, 2.9, waited_s=2.9) == ""
-        assert verdict(payoff, 3.1, waited_s=3.1) == "timeout"
+        assert verdict(payoff, 2.9, waited_s=2.9) is Outcome.PENDING
+        assert verdict(payoff, 3.1, waited_s=3.1) is Outcome.TIMEOUT
     assert unknown_prefill.saved_s(0, PAGES) == 0
 
 
 def test_a_longer_context_makes_the_same_pages_worth_loading():
     payoff = measured(disk=2)
     assert payoff.pages_to_read(ON_SSD, Crowd(), 0) == 0
-    assert payoff.pages_to_read(ON_SSD._replace(device_tokens=100_000), Crowd(), 0) == PAGES
+    assert payoff.pages_to_read(ON_SSD._replace(start=100_000 // PAGE_SIZE), Crowd(), 0) == PAGES
 
 
 def test_it_takes_the_part_of_a_prefix_that_pays():
@@ -145,23 +146,23 @@ def test_a_tiers_queue_counts_but_not_twice_for_shared_pages():
 
 
 def test_other_requests_make_a_slow_read_worth_its_wait_up_to_a_limit():
-    assert verdict(measured(disk=4), 0) == "slower"
-    assert verdict(measured(disk=4), 0, crowd=(4, 0)) == ""
-    assert verdict(measured(disk=4), 0, crowd=(0, 8)) == ""
-    assert verdict(measured(disk=10), 0, crowd=(0, 1000)) == "slower"
-    assert verdict(measured(disk=40), 0, crowd=(1000, 1000)) == "slower"
+    assert verdict(measured(disk=4), 0) is Outcome.SLOWER
+    assert verdict(measured(disk=4), 0, crowd=(4, 0)) is Outcome.PENDING
+    assert verdict(measured(disk=4), 0, crowd=(0, 8)) is Outcome.PENDING
+    assert verdict(measured(disk=10), 0, crowd=(0, 1000)) is Outcome.SLOWER
+    assert verdict(measured(disk=40), 0, crowd=(1000, 1000)) is Outcome.SLOWER
 
 
 def test_a_state_is_waited_for_when_most_of_its_read_was_free():
     late = 3.5 * PAGE_S * PAGES
-    assert verdict(measured(disk=4), late) == "slower"
-    assert verdict(measured(disk=4, whole_only=True), late) == ""
+    assert verdict(measured(disk=4), late) is Outcome.SLOWER
+    assert verdict(measured(disk=4, whole_only=True), late) is Outcome.PENDING
 
 
 def test_a_fast_tier_that_stalls_is_given_up():
     saved_s = PAGE_S * PAGES
-    assert verdict(measured(disk=1 / 8), saved_s, waited_s=saved_s) == ""
-    assert verdict(measured(disk=1 / 8), 2 * saved_s, waited_s=2 * saved_s) == "timeout"
+    assert verdict(measured(disk=1 / 8), saved_s, waited_s=saved_s) is Outcome.PENDING
+    assert verdict(measured(disk=1 / 8), 2 * saved_s, waited_s=2 * saved_s) is Outcome.TIMEOUT
 
 
 def test_short_reads_and_single_hiccups_do_not_make_a_tier_look_slow():

@@ -38,6 +38,10 @@ class BatchLoad:
     requests: Sequence[RequestLoad]
     copy: Copy
 
+    @property
+    def size_bytes(self) -> int:
+        return sum(move.size_bytes for request in self.requests for _, move in request.moves)
+
 
 class Loads:
     """Calls `copied` with the pages and the seconds of each batch that has reached the device."""

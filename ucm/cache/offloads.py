@@ -1,8 +1,8 @@
-"""Copies new pages from the device to host RAM on a worker, and acknowledges them in order.
+"""Copies new pages from the device to host RAM on a worker, one job after another.
 
-An engine keeps the pages locked on the device until they are acknowledged, and cannot be told to
-slow down. So a job that cannot be done soon is dropped and acknowledged as not stored, and the
-engine may offer its pages again later.
+An engine keeps the pages locked on the device until their job has ended, and cannot be told to
+slow down. So a job that cannot be done soon ends as not stored, and the engine may offer its pages
+again later.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from functools import partial
 
 from ucm.cache.pools import PageRun
 from ucm.cache.shelves import Shelves, unbroken_pages
-from ucm.store import Reservation, Shelf
+from ucm.store import Label, Reservation, Shelf
 from ucm.telemetry.events import Events
 from ucm.telemetry.faults import report_fault
 from ucm.transfer import Copier, Fence, Move
@@ -27,14 +27,14 @@ MAX_QUEUED_JOBS = 4096
 BATCH_BYTES = 32 << 20
 ROOM_WAIT_S = 0.2  # How long a batch waits for the SSD writers to free a slot in RAM.
 PATIENCE_S = 2.0  # A job that is older than this no longer waits for room.
-STALL_S = 30.0  # `drain` gives up when no batch has been copied for this long.
+STALL_S = 30.0  # The jobs are abandoned when no batch has been copied for this long.
 
 
 @dataclass(slots=True)
-class _Job:
-    """One offload. The scheduler thread polls it, which is cheaper than making a future."""
+class Offload:
+    """One job. The engine's thread polls it, which is cheaper than making a future."""
 
-    is_stored: bool | None = None  # None until the job has ended
+    is_stored: bool | None = None  # None until it has ended
     is_abandoned: bool = False
 
 
@@ -52,90 +52,79 @@ class Offloads:
         self._shelves = shelves
         self._copier = copier
         self._events = events
-        self._jobs: deque[_Job] = deque()
-        self._batches_copied = 0
+        self._jobs: deque[Offload] = deque()  # from the oldest that may not have ended
+        self._moved_at = 0.0  # when a batch was last copied, or the worker was given work
         self._copying = Workers("ucm-offload", 1)
         self._committing = Workers("ucm-commit", 1)
 
-    def submit(self, runs: Sequence[PageRun]) -> None:
-        """Queues a job in the current namespace. Even if it fails, it is acknowledged once."""
+    def submit(self, runs: Sequence[PageRun], label: Label) -> Offload:
+        """Queues a job in the current namespace. If that fails, the job has ended at once."""
         try:
-            job = self._start(runs)
+            return self._start(runs, label)
         except Exception as error:
             report_fault("an offload", error)
-            job = self._drop("error")
-        self._jobs.append(job)
+            return self._drop("error")
 
     def run_after(self, work: Callable[[], None]) -> None:
         """Runs `work` on the worker, once the jobs submitted so far have been stored."""
         self._copying.run(work)
 
-    def num_completed(self) -> int:
-        """How many jobs have ended, counted from the oldest up to the first that has not."""
-        count = 0
-        for job in self._jobs:
-            if job.is_stored is None:
-                break
-            count += 1
-        return count
-
-    def pop_completed(self) -> bool:
-        """Whether the oldest job stored all its pages."""
-        if self._jobs[0].is_stored is None:
-            self.drain()
-        return bool(self._jobs.popleft().is_stored)
-
-    def drain(self) -> None:
-        """Return when every job can be acknowledged and the engine may reuse its device slots.
-
-        If the copies have stalled, the jobs are abandoned: nothing more that they copy is stored.
-        """
-        if self.num_completed() == len(self._jobs):
-            return
-        reached = threading.Event()
-        self._copying.run(reached.set)
-        copied = None
-        while copied != self._batches_copied:
-            copied = self._batches_copied
-            if reached.wait(STALL_S):
-                return
-        for job in self._jobs:
-            if job.is_stored is None:
+    def poll(self) -> None:
+        """If the copies have stalled, their jobs end, and nothing more that they copy is stored."""
+        jobs = self._jobs
+        while jobs and jobs[0].is_stored is not None:
+            jobs.popleft()
+        if jobs and time.monotonic() - self._moved_at >= STALL_S:
+            for job in jobs:
                 job.is_abandoned, job.is_stored = True, False
                 self._events.offload_dropped("stalled")
+            jobs.clear()
 
-    def reset(self) -> None:
-        self.drain()
-        self._jobs.clear()
+    def drain(self) -> None:
+        """Returns when every job has ended, so that the engine may reuse its device slots."""
+        self.poll()
+        if self._jobs:
+            reached = threading.Event()
+            self._copying.run(reached.set)
+            while self._jobs:
+                reached.wait(self._moved_at + STALL_S - time.monotonic())
+                self.poll()
 
     def close(self) -> bool:
         """False if a stalled copy may still write to host RAM, which must then stay mapped."""
-        self.reset()
+        self.drain()
         deadline = time.monotonic() + STALL_S
         return self._copying.close(deadline) and self._committing.close(deadline)
 
-    def _start(self, runs: Sequence[PageRun]) -> _Job:
+    def _start(self, runs: Sequence[PageRun], label: Label) -> Offload:
         shelves = self._shelves.by_pool()
         if not shelves:
             return self._drop("suspended")
         if not runs:
             return self._drop("error")
+        self.poll()
         if len(self._jobs) >= MAX_QUEUED_JOBS:
             return self._drop("queue_full")
         fence = self._copier.fence([run.slots for run in runs])
         runs = [replace(run, slots=slots) for run, slots in zip(runs, fence.indices, strict=True)]
-        job, patience_end = _Job(), time.monotonic() + PATIENCE_S
-        self._copying.run(partial(self._run_job, job, runs, shelves, fence, patience_end))
+        job, now = Offload(), time.monotonic()
+        if not self._jobs:
+            self._moved_at = now
+        self._copying.run(
+            partial(self._run_job, job, runs, label, shelves, fence, now + PATIENCE_S)
+        )
+        self._jobs.append(job)
         return job
 
-    def _drop(self, reason: str) -> _Job:
+    def _drop(self, reason: str) -> Offload:
         self._events.offload_dropped(reason)
-        return _Job(is_stored=False)
+        return Offload(is_stored=False)
 
     def _run_job(
         self,
-        job: _Job,
+        job: Offload,
         runs: Sequence[PageRun],
+        label: Label,
         shelves: Mapping[str, Shelf],
         fence: Fence,
         patience_end: float,
@@ -143,7 +132,8 @@ class Offloads:
         is_stored = False
         try:
             is_stored = not job.is_abandoned and all(
-                self._write(job, run, shelves[run.pool.name], fence, patience_end) for run in runs
+                self._write(job, run, label, shelves[run.pool.name], fence, patience_end)
+                for run in runs
             )
             if not is_stored and not job.is_abandoned:
                 self._events.offload_dropped("no_room")
@@ -153,10 +143,17 @@ class Offloads:
             report_fault("an offload", error)
             self._events.offload_dropped("error")
         finally:
-            job.is_stored = is_stored
+            if not job.is_abandoned:
+                self._moved_at, job.is_stored = time.monotonic(), is_stored
 
     def _write(
-        self, job: _Job, run: PageRun, shelf: Shelf, fence: Fence, patience_end: float
+        self,
+        job: Offload,
+        run: PageRun,
+        label: Label,
+        shelf: Shelf,
+        fence: Fence,
+        patience_end: float,
     ) -> bool:
         """Copy in batches. Each is checksummed and published while the next one is copied."""
         layout = run.pool.layout
@@ -172,7 +169,7 @@ class Offloads:
                     run.keys[start:end],
                     parent=parent if run.pool.format.chained else None,
                     wait_s=ROOM_WAIT_S if time.monotonic() < patience_end else 0.0,
-                    label=run.label,
+                    label=label,
                 )
                 slots = run.slots[start * layout.page_size : end * layout.page_size]
                 try:
@@ -191,10 +188,10 @@ class Offloads:
                 commit.result()
         return is_complete
 
-    def _copy(self, job: _Job, move: Move, fence: Fence) -> None:
+    def _copy(self, job: Offload, move: Move, fence: Fence) -> None:
         if size_bytes := move.size_bytes:
             self._copier.offload([move], fence)
             self._events.offloaded(size_bytes)
         if job.is_abandoned:
             raise _AbandonedError
-        self._batches_copied += 1
+        self._moved_at = time.monotonic()

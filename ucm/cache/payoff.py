@@ -8,10 +8,11 @@ the reasons.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from ucm.cache.rates import PrefillRate, QueuedRead, TierRate
+from ucm.store import Outcome, Reach
 
 # A read may be this much slower than recomputing, because so small a difference is noise.
 GRACE_S = 0.01
@@ -25,19 +26,6 @@ PROBE_S, PROBE_INTERVAL_S = 0.25, 1.0
 COPY_PROBE_INTERVAL_S = 5.0
 _TELLING_COPY_PAGES = 8  # A shorter copy is mostly overhead, and is not timed.
 _TYPICAL_PROMPT_TOKENS = 2048
-
-
-class Reach(NamedTuple):
-    """Where a request's pages are, as lengths in pages that start after its `device_tokens`.
-
-    RAM has them up to `ram`, the SSD from there to `local`, and the remote from there to `remote`.
-    """
-
-    device_tokens: int
-    ram: int
-    local: int
-    remote: int
-    total: int
 
 
 class Crowd(NamedTuple):
@@ -119,7 +107,7 @@ class Payoff:
         for tier, first, end in self._legs(reach):
             read_s = max((end - first) * tier.page_s, tier.answer_s)
             wait_s = max(wait_s, max(tier.free_at - now, 0.0) + tier.answer_s + read_s)
-            others = crowd.weight + self._due_soon(tier, "", reach, now)
+            others = crowd.weight + self._due_soon(tier, None, reach, now)
             gain_s = self._worth_s(reach, reach.ram, end, others) + tier.work_s - wait_s
             if gain_s >= best_gain_s or not (tier.page_s or tier.answer_s):
                 best, best_gain_s = end, gain_s - GRACE_S
@@ -135,21 +123,27 @@ class Payoff:
         return QueuedRead(first_key, pages, now, rest_s)
 
     def verdict(
-        self, rid: str, reach: Reach, crowd: Crowd, waited_s: float, blind_s: float, now: float
-    ) -> str:
-        """Why a request that could run now should stop waiting: "slower" or "timeout".
+        self,
+        ours: Hashable,
+        reach: Reach,
+        crowd: Crowd,
+        waited_s: float,
+        blind_s: float,
+        now: float,
+    ) -> Outcome:
+        """Why a request that could run now should stop waiting, or PENDING if it should not.
 
-        "" means that it should go on waiting. `waited_s` is the time since it could first have run,
-        and `blind_s` is the longest wait while a rate is still unknown.
+        `ours` names its reads. `waited_s` is the time since it could first have run, and `blind_s`
+        is the longest wait while a rate is still unknown.
         """
         if not self.prefill.knows((reach.remote - reach.ram) * self._page_size):
-            return "timeout" if waited_s > blind_s else ""
+            return Outcome.TIMEOUT if waited_s > blind_s else Outcome.PENDING
         arrived: float | None = None
         wait_s = patience_s = 0.0
         pays = False
         for tier, first, end in self._legs(reach):
-            read = tier.reads.get(rid)
-            others = crowd.weight + self._due_soon(tier, rid, reach, now)
+            read = tier.reads.get(ours)
+            others = crowd.weight + self._due_soon(tier, ours, reach, now)
             free_s = read.work_ahead_s if read else 0.0
             worth_s = self._worth_s(reach, reach.ram, end, others) + free_s
             patience_s = max(patience_s, PATIENCE * worth_s + SLACK_S)
@@ -167,8 +161,8 @@ class Payoff:
                 alone_s = (end - first) * tier.page_s
                 pays |= crowd.ready > 0 and alone_s < self._worth_s(reach, first, end, 0)
         if wait_s:
-            return "" if pays else "slower"
-        return "timeout" if waited_s > patience_s else ""
+            return Outcome.PENDING if pays else Outcome.SLOWER
+        return Outcome.TIMEOUT if waited_s > patience_s else Outcome.PENDING
 
     @staticmethod
     def probe_pages(tier: TierRate) -> int:
@@ -184,18 +178,18 @@ class Payoff:
 
     def _prefill_s(self, reach: Reach, first: float, end: float) -> float:
         size = self._page_size
-        return self.prefill.seconds((end - first) * size, reach.device_tokens + first * size)
+        return self.prefill.seconds((end - first) * size, (reach.start + first) * size)
 
     def _worth_s(self, reach: Reach, first: float, end: float, others: float) -> float:
         """The longest wait that pays for these pages, if their prefill would delay `others` too."""
         saved_s = self._prefill_s(reach, first, end) - (end - first) * self.copy_page_s
         return max(saved_s, 0.0) * (1 + min(others, MOST_OTHERS))
 
-    def _due_soon(self, tier: TierRate, rid: str, reach: Reach, now: float) -> int:
+    def _due_soon(self, tier: TierRate, ours: Hashable, reach: Reach, now: float) -> int:
         """How many other reads end soon enough that this request's prefill would delay them."""
         span_s, count = self._prefill_s(reach, reach.ram, reach.remote), 0
         for other, read in tier.reads.items():
             if read.due_at > now + span_s or count >= MOST_OTHERS:
                 break
-            count += other != rid and read.due_at > now - span_s
+            count += other != ours and read.due_at > now - span_s
         return count

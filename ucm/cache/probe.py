@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import time
 
-from ucm.cache.payoff import PROBE_INTERVAL_S, Payoff, Reach
+from ucm.cache.payoff import PROBE_INTERVAL_S, Payoff
 from ucm.cache.readings import Reading
 from ucm.cache.shelves import Query
-from ucm.store import Store
+from ucm.store import Reach, Store
 
 _NAME = "\0probe"
 _TIMEOUT_S = 5.0
@@ -31,7 +31,7 @@ class Probe:
         needs = [need for need in query.needs if need.window is None]
         keys = query.keys[: staged_pages + self._payoff.probe_pages(tier)] if needs else query.keys
         staging = self._store.stage(keys, needs or query.needs, _TIMEOUT_S, label=query.label)
-        self._reading = Reading(self._payoff, _NAME, staging, query, reach.device_tokens, len(keys))
+        self._reading = Reading(self._payoff, _NAME, staging, query, reach.start, len(keys))
 
     def poll(self) -> None:
         if self._reading is not None and self._reading.done():

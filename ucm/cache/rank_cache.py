@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import atexit
+from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 
 from ucm.cache.finder import Finder
 from ucm.cache.loads import Loads, RequestLoad
-from ucm.cache.offloads import Offloads
+from ucm.cache.offloads import Offload, Offloads
 from ucm.cache.pools import PageRun, Pool
 from ucm.cache.shelves import Prefix
 from ucm.config import Settings
 from ucm.identity import Namespace
+from ucm.store import Label
 from ucm.telemetry.events import Events, Match
 from ucm.telemetry.faults import contained
 from ucm.transfer import Copier, MappedTier, Move, open_copier
@@ -57,6 +60,7 @@ class RankCache(Finder):
             self.payoff.copied(int(self.load_bytes_per_s / page_bytes), 1.0)
         self.loads = Loads(self.copier, events, settings.audit_rate, self.payoff.copied)
         self.offloads = Offloads(self.shelves, self.copier, events)
+        self._offloaded: deque[Offload] = deque()
         # Registered after the store's own, so that it runs while the store is still open.
         atexit.register(self.offloads.close)
 
@@ -89,17 +93,19 @@ class RankCache(Finder):
 
     def offload(self, runs: Sequence[PageRun]) -> bool:
         """True if the runs were accepted. Then `pop_offload` will later say how they ended."""
-        self.offloads.submit(runs)
+        self._offloaded.append(self.offloads.submit(runs, runs[0].label if runs else Label()))
         return True
 
     def _after_offloads(self, work: Callable[[], None]) -> None:
         self.offloads.run_after(work)
 
     def completed_offloads(self) -> int:
-        return self.offloads.num_completed()
+        return sum(1 for _ in takewhile(lambda job: job.is_stored is not None, self._offloaded))
 
     def pop_offload(self) -> bool:
-        return self.offloads.pop_completed()
+        if self._offloaded[0].is_stored is None:
+            self.offloads.drain()
+        return bool(self._offloaded.popleft().is_stored)
 
     def drain_offloads(self) -> None:
         self.offloads.drain()
@@ -113,7 +119,7 @@ class RankCache(Finder):
     def reset(self) -> None:
         """End all I/O on the device and drop the answers of offloads. Stored pages stay."""
         self.leave_namespace()
-        self.offloads.reset()
+        self._offloaded.clear()
 
     def close(self) -> None:
         self.reset()

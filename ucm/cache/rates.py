@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -132,7 +132,7 @@ class TierRate:
         self.page_s = 0.0
         self.answer_s = 0.0  # how long the tier takes to say which pages it has
         self.delivered_page_s = 0.0  # for reports: the latest measurement as it was
-        self.reads: dict[str, QueuedRead] = {}
+        self.reads: dict[Hashable, QueuedRead] = {}
         self.free_at = 0.0  # when the last of `reads` is due
         self.work_s = 0.0  # the sum of their `work_s`
         self.measurements = 0
@@ -140,12 +140,12 @@ class TierRate:
         self._ended_at = -math.inf
         self._busy_s, self._pages, self._ended_reads = 0.0, 0, 0
 
-    def queue(self, rid: str, read: QueuedRead) -> None:
-        self.reads[rid] = read
+    def queue(self, name: Hashable, read: QueuedRead) -> None:
+        self.reads[name] = read
         self._schedule()
 
-    def drop(self, rid: str) -> QueuedRead | None:
-        read = self.reads.pop(rid, None)
+    def drop(self, name: Hashable) -> QueuedRead | None:
+        read = self.reads.pop(name, None)
         if read is not None:
             self._schedule()
         return read

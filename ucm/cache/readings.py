@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import time
 
-from ucm.cache.payoff import GRACE_S, Payoff, Reach
+from ucm.cache.payoff import GRACE_S, Payoff
 from ucm.cache.shelves import Query
-from ucm.store import Staging, Tier
+from ucm.store import Reach, Staging, Tier
 
 
 def locate(query: Query, device_tokens: int, has_remote: bool) -> Reach:

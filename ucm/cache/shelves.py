@@ -6,6 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from ucm.cache import tickets
 from ucm.identity import Namespace
 from ucm.store import Need, PageFormat, Shelf, Store, Tier
 from ucm.store.labels import NO_LABEL, Label
@@ -35,8 +39,12 @@ class Query(NamedTuple):
 
 def unbroken_pages(shelf: Shelf, keys: Sequence[str]) -> int:
     """How many pages come before the first that neither RAM nor the SSD has."""
-    missing = (shelf.locate(keys) == Tier.ABSENT).nonzero()[0]
-    return int(missing[0]) if len(missing) else len(keys)
+    return leading_pages(shelf.locate(keys) != Tier.ABSENT)
+
+
+def leading_pages(is_present: NDArray[np.bool_]) -> int:
+    missing = (~is_present).nonzero()[0]
+    return int(missing[0]) if len(missing) else len(is_present)
 
 
 class Shelves:
@@ -54,6 +62,7 @@ class Shelves:
     ) -> None:
         self.store = store
         self.namespace = namespace
+        self.is_closed = False
         self._parts = parts
         # Few pages have a window or a state, so only the other pools count towards a page's size.
         chained = [fmt for fmt in parts if fmt.chained]
@@ -80,6 +89,13 @@ class Shelves:
         """For how many pages the local tiers hold full-attention KV, whatever else they lack."""
         chained = (shelf for shelf in self.by_pool().values() if shelf.format.chained)
         return min((unbroken_pages(shelf, keys) for shelf in chained), default=0)
+
+    def needs(self, prefix: tickets.Prefix) -> list[Need]:
+        """What the prefix needs of each pool. It is empty while caching is suspended."""
+        return [
+            Need(shelf, None if shelf.format.chained else prefix.windows[pool])
+            for pool, shelf in self.by_pool().items()
+        ]
 
     def query(self, prefix: Prefix) -> Query | None:
         """None while caching is suspended."""

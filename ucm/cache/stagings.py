@@ -11,13 +11,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-from ucm.cache.payoff import Crowd, Payoff, Reach
+from ucm.cache.payoff import Crowd, Payoff
 from ucm.cache.probe import Probe
 from ucm.cache.readings import Reading, locate
 from ucm.cache.shelves import Prefix, Query, Shelves
 from ucm.config import Settings
+from ucm.store import Outcome, Reach, Tier
 from ucm.store import Query as StoreQuery
-from ucm.store import Tier
 from ucm.store.labels import NO_LABEL
 from ucm.telemetry.events import Events
 from ucm.telemetry.faults import contained
@@ -122,7 +122,7 @@ class Stagings:
         query = self._shelves.query(prefix)
         if query is None:
             return
-        request = _Request(query, prefix.device_tokens)
+        request = _Request(query, prefix.device_tokens // self._events.page_size)
         if self.has_doubts:
             self._weigh(request, self._crowd())
         if request.declined or (not self._postponed and self._fits(len(query.keys))):
@@ -135,7 +135,7 @@ class Stagings:
         """How many pages to read if the whole scheduler waits meanwhile. None means all."""
         if not self.has_doubts or (query := self._shelves.query(prefix)) is None:
             return None
-        request = _Request(query, prefix.device_tokens)
+        request = _Request(query, prefix.device_tokens // self._events.page_size)
         self._weigh(request, Crowd())
         return None if request.declined is None else request.declined[1]
 
@@ -145,7 +145,7 @@ class Stagings:
         self.release(rid)
         if (query := self._shelves.query(prefix)) is None:
             return
-        request = _Request(query, prefix.device_tokens)
+        request = _Request(query, prefix.device_tokens // self._events.page_size)
         if pages is not None and pages < (reach := self._locate(request)).remote:
             request.declined = reach, pages
         self._start(rid, request)
@@ -320,7 +320,8 @@ class Stagings:
                 reach = Reach(request.device_tokens, 0, pages, pages, pages)
             else:
                 reach = request.reading.reach
-            reason = self._payoff.verdict(rid, reach, crowd, waited_s, timeout_s, now)
+            verdict = self._payoff.verdict(rid, reach, crowd, waited_s, timeout_s, now)
+            reason = "" if verdict is Outcome.PENDING else verdict.name.lower()
         if reason:
             self._give_up(rid, request, reason)
 

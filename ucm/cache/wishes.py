@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from ucm.logger import init_logger
+from ucm.store import now
 from ucm.store.labels import MAX_KEEP_S, Label, tenant_of
 
 logger = init_logger(__name__)
@@ -27,7 +27,7 @@ def read_wishes(params: object, salt: str | None) -> Wishes:
     Warnings never quote it, since it may hold the client's secrets.
     """
     store, keep_s = _read(params) if isinstance(params, Mapping) else (True, 0.0)
-    return Wishes(store, Label(tenant_of(salt), keep_s if store else 0.0, time.time()))
+    return Wishes(store, Label(tenant_of(salt), keep_s if store else 0.0, now()))
 
 
 def _read(params: Mapping[object, object]) -> tuple[bool, float]:

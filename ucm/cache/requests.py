@@ -1,0 +1,293 @@
+"""A request's way from the engine's queue to its claim. `base.Requests` says what each call does.
+
+These are the entry points of the scheduler's side, and the only places that contain its faults.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from ucm.cache.fetch import Fetches
+from ucm.cache.pins import Budget, Claim, Pins
+from ucm.cache.shelves import leading_pages, unbroken_pages
+from ucm.cache.startup import Context
+from ucm.cache.tickets import Prefix, Ticket
+from ucm.store import Outcome, Tier, TierCounts
+from ucm.telemetry.events import Events, Match
+from ucm.telemetry.faults import contained, report_fault
+
+P = ParamSpec("P")
+R = TypeVar("R")
+_Call = Callable[Concatenate["CachedRequests", Ticket, P], R]
+
+# The `miss=` of a hit that its fetch has shortened. docs/ defines the words.
+_MISS = {
+    Outcome.GIVEN_UP: "slower",
+    Outcome.TIMEOUT: "timeout",
+    Outcome.PENDING: "slower",  # a read that did not pay, and runs for free
+    Outcome.SLOWER: "slower",
+    Outcome.IO_ERROR: "tier_error",
+    Outcome.CORRUPT: "tier_error",
+    Outcome.ABANDONED: "evicted",
+    Outcome.EVICTED: "evicted",
+    Outcome.NO_ROOM: "evicted",
+}
+# The store remembers only some of the pages that it has dropped, so it is asked about several.
+_DEPARTURE_PAGES = 8
+
+
+def _entry(what: str, fallback: Any = None) -> Callable[[_Call[P, R]], _Call[P, R]]:
+    """A fault is logged, and drops all that is held for the request, which then misses."""
+
+    def decorate(method: _Call[P, R]) -> _Call[P, R]:
+        @functools.wraps(method)
+        def call(self: CachedRequests, ticket: Ticket, /, *args: P.args, **named: P.kwargs) -> R:
+            try:
+                return method(self, ticket, *args, **named)
+            except Exception as error:
+                report_fault(what, error, site=method)
+                ticket.outcome = Outcome.IO_ERROR
+                self._drop(ticket)
+                return fallback
+
+        return call
+
+    return decorate
+
+
+class CachedRequests:
+    """`after_offloads` runs its argument once the offloads submitted so far have been stored."""
+
+    def __init__(
+        self,
+        context: Context,
+        replica_id: int,
+        after_offloads: Callable[[Callable[[], None]], None],
+    ) -> None:
+        self.has_lower_tiers = context.store.has_lower_tiers
+        self.has_windows = context.shelves.has_windows
+        self.epoch = 0
+        self.payoff = context.payoff
+        self._shelves, self._events = context.shelves, context.events
+        self._after_offloads = after_offloads
+        self._budget = Budget(context.shelves, replica_id)
+        self._fetches = Fetches(context, self._budget)
+        self._pins = Pins(context.shelves, self._budget)
+        self._batches = 0
+        self._too_slow_to_copy: Ticket | None = None  # its hit was just declined
+
+    def arrive(self, ticket: Ticket, prefix: Prefix) -> None:
+        self.finish(ticket)
+        ticket.outcome, ticket.batches_at_arrival = Outcome.WHOLE, self._batches
+        self.fetch(ticket, prefix)
+
+    @_entry("staging")
+    def fetch(self, ticket: Ticket, prefix: Prefix) -> None:
+        ticket.fetched_from = prefix.device_tokens // self._events.page_size
+        if prefix.keys:
+            ticket.seek(prefix)
+            self._pins.release(ticket)
+            if self.has_lower_tiers:
+                self._fetches.begin(ticket, prefix)
+
+    @_entry("staging", Outcome.IO_ERROR)
+    def poll(self, ticket: Ticket) -> Outcome:
+        return self._fetches.poll(ticket)
+
+    @_entry("staging", Outcome.IO_ERROR)
+    def hurry(self, ticket: Ticket) -> Outcome:
+        return self._fetches.hurry(ticket)
+
+    def wants_second_look(self, ticket: Ticket, device_tokens: int | None = None) -> bool:
+        batches, ticket.batches_at_arrival = ticket.batches_at_arrival, None
+        if batches not in (None, self._batches):
+            return True
+        if device_tokens is None:
+            return False
+        first = device_tokens // self._events.page_size
+        return ticket.fetched_from is None or first < ticket.fetched_from
+
+    @_entry("a lookup", [])
+    def lookup(self, ticket: Ticket, prefix: Prefix) -> list[int]:
+        start_s = time.monotonic() if self._events.logs_lookups else 0.0
+        ticket.seek(prefix)
+        hit = self._pins.lookup(ticket, prefix)
+        lengths = [] if hit is None else hit.boundaries
+        self._too_slow_to_copy = None
+        may_decline, pays = lengths and self._fetches.is_auto, self.payoff.copy_pays
+        if may_decline and not pays(prefix.device_tokens, lengths[-1], time.monotonic()):
+            self._too_slow_to_copy, lengths = ticket, []
+        if self._events.logs_lookups:
+            elapsed_ms, pages = (time.monotonic() - start_s) * 1000, max(lengths, default=0)
+            self._events.looked_up(ticket.rid, len(prefix.keys), pages, elapsed_ms)
+        return lengths
+
+    def report(self, ticket: Ticket, device_tokens: int, hit_tokens: int, all_tokens: int) -> None:
+        miss = functools.partial(self._miss, ticket)
+        report_match(self._events, ticket, device_tokens, hit_tokens, all_tokens, miss)
+
+    @_entry("preparing a load")
+    def claim(self, ticket: Ticket, prefix: Prefix) -> Claim | None:
+        if (found := self._pins.find(ticket, prefix)) is None:
+            self._pins.lookup(ticket, prefix)
+            if (found := self._pins.find(ticket, prefix)) is None:
+                return None
+        (hit, first), pages = found, len(prefix.keys)
+        tiers = hit.tiers(first + pages)
+        if first:
+            tiers = TierCounts(*map(operator.sub, tiers, hit.tiers(first)))
+        if self._events.ranks.is_first_in_replica_on_host:
+            hit.mark_used(ticket.label(prefix.device_tokens + pages * self._events.page_size))
+        self.payoff.begin_copy(time.monotonic())
+        saved_ms = self.payoff.saved_s(prefix.device_tokens, pages) * 1000
+        self._pins.take(ticket)
+        return Claim(ticket.rid, prefix, tiers, ticket.stage_ms, saved_ms, hit, first)
+
+    def finish(self, ticket: Ticket) -> None:
+        ticket.fetched_from, ticket.stage_ms, ticket.unfit_pages = None, 0.0, 0
+        self._drop(ticket)
+
+    @_entry("staging")
+    def settle(self, ticket: Ticket, agreed: Outcome) -> None:
+        self._fetches.settle(ticket, Outcome(agreed))
+
+    @contained("staging", None)
+    def give_way(self, held: Sequence[Ticket], may_wait: bool) -> None:
+        if pending := [ticket for ticket in held if self.poll(ticket) is Outcome.PENDING]:
+            self._fetches.give_way(pending, may_wait)
+
+    @_entry("a lookup", 0)
+    def promise(self, ticket: Ticket, prefix: Prefix, is_urgent: bool) -> int | None:
+        ticket.seek(prefix)
+        if ticket.unfit_pages and not self._budget.hold(ticket, ticket.unfit_pages, is_urgent):
+            return None
+        hit = self._pins.lookup(ticket, prefix)
+        ticket.unfit_pages = pages = 0 if hit is None else hit.pages
+        if not self._budget.hold(ticket, pages, is_urgent):
+            self._pins.release(ticket)
+            return None
+        ticket.unfit_pages = 0
+        self._fetches.release(ticket)  # The promise takes its place in the budget.
+        self._pins.promise_latest()
+        return pages
+
+    @_entry("staging")
+    def pages_that_pay(self, ticket: Ticket, prefix: Prefix) -> int | None:
+        return self._fetches.pages_that_pay(ticket, prefix) if self._fetches.has_doubts else None
+
+    @_entry("staging", 0)
+    def fetch_now(self, ticket: Ticket, prefix: Prefix, pages: int | None = None) -> int:
+        self._pins.release(ticket)
+        return self._fetches.run(ticket, prefix, pages)
+
+    @contained("a lookup", 0)
+    def stored_pages(self, keys: Sequence[Any]) -> int:
+        chained = (shelf for shelf in self._shelves.by_pool().values() if shelf.format.chained)
+        return min((unbroken_pages(shelf, keys) for shelf in chained), default=0)
+
+    @contained("a lookup", 0)
+    def pages_in_ram(self, pool: str, keys: Sequence[Any]) -> int:
+        shelf = self._shelves.by_pool().get(pool)
+        return 0 if shelf is None else leading_pages(shelf.locate(keys) == Tier.HOST)
+
+    @contained("keeping a prompt", None)
+    def keep(self, ticket: Ticket, keys: Sequence[Any]) -> None:
+        label = ticket.wishes.label
+        if label.keep_s and self._events.ranks.is_first_in_replica_on_host:
+            for shelf in self._shelves.by_pool().values():
+                self._after_offloads(functools.partial(shelf.keep, keys, label))
+
+    def step(self) -> None:
+        try:
+            self._pins.release_latest()
+            self._fetches.step()
+        except Exception as error:
+            report_fault("staging", error)
+            self._drop_fetches()
+
+    def count_batch(self) -> None:
+        self._batches += 1
+
+    def watch_queue(self, count: Callable[[], tuple[int, int]]) -> None:
+        self._fetches.count_requests = count
+
+    @contained("timing a prefill step", None)
+    def prefilled(
+        self, chunks: Sequence[tuple[int, int]], seconds: float, loaded_tokens: int = 0
+    ) -> None:
+        self.payoff.prefilled(chunks, seconds, loaded_tokens)
+
+    def copied(self, page_s: float) -> None:
+        self.payoff.copy_page_s = page_s
+
+    @contained("releasing a hit", None)
+    def release_all(self) -> None:
+        self.epoch += 1
+        self._pins.release_all()
+        self._fetches.release_all()
+
+    @contained("releasing a hit", None)
+    def _drop(self, ticket: Ticket) -> None:
+        try:
+            self._fetches.release(ticket)
+        finally:
+            self._budget.release(ticket)
+            self._pins.release(ticket)
+
+    @contained("releasing a hit", None)
+    def _drop_fetches(self) -> None:
+        """A fault in a step could be any request's, and would come again at every step."""
+        self._fetches.release_all(unfinished=Outcome.IO_ERROR)
+
+    @contained("explaining a miss", "tier_error")
+    def _miss(self, ticket: Ticket, match: Match) -> str:
+        prefix, size = ticket.sought, self._events.page_size
+        hit_tokens = match.hbm_tokens + match.external_tokens
+        first = 0 if prefix is None else max(hit_tokens - prefix.device_tokens, 0) // size
+        if prefix is None or first >= len(prefix.keys):
+            # An engine computes the last token itself, and with a draft model the last two.
+            return "uncacheable" if match.prompt_tokens - 2 - hit_tokens >= size else "complete"
+        if not self._shelves.by_pool():
+            return "uncacheable"
+        if ticket is self._too_slow_to_copy:
+            return "slower"
+        return _MISS.get(self.poll(ticket)) or self._why_absent(prefix.keys[first:])
+
+    def _why_absent(self, keys: Sequence[Any]) -> str:
+        """The `miss=` of a hit that ends before `keys`, although its fetch lacked nothing."""
+        shelves = self._shelves.by_pool().values()
+        shelf = min(shelves, key=lambda shelf: not shelf.format.chained)
+        tier = shelf.locate(keys[:1])[0]
+        if tier == Tier.ABSENT:
+            remote = self._shelves.store.remote
+            return shelf.departure(keys[:_DEPARTURE_PAGES]) or (
+                "tier_error" if remote and not remote.healthy else "new"
+            )
+        if tier == Tier.DISK:  # It left RAM after it was fetched.
+            return "evicted"
+        # The page is here, so a window or a state is missing, or the engine does not take the hit.
+        reasons = (shelf.departure(keys[::-1]) for shelf in shelves if not shelf.format.chained)
+        return next(filter(None, reasons), "new" if self.has_windows else "uncacheable")
+
+
+def report_match(
+    events: Events,
+    ticket: Ticket,
+    device_tokens: int,
+    hit_tokens: int,
+    all_tokens: int,
+    miss: Callable[[Match], str],
+) -> None:
+    """Only a request's first match counts. Later ones follow a retraction, or a full batch."""
+    if events.reports_matches:
+        tenant = ticket.wishes.label.tenant
+        match = Match(ticket.rid, ticket.prompt_tokens, device_tokens, hit_tokens, tenant)
+        if not ticket.is_reported:
+            events.matched(match._replace(miss=miss(match)))
+        elif events.logs_lookups:
+            events.rematched(match, all_tokens)
+    ticket.is_reported, ticket.sought = True, None
