@@ -63,13 +63,7 @@ class CheckedServer(Server):
             self.generate(ids, 1)
 
     def wait_until_written(self):
-        """Until ucm's SSD tier has all that its RAM tier has, and nothing is being copied."""
-
-        def is_written():
-            status = admin.status(self._store)
-            return not status.host.pinned_pages and status.disk.pages >= status.host.pages
-
-        wait_until(is_written, "the SSD tier to catch up", timeout_s=120)
+        wait_until_written(self._store)
 
     def clear(self, *tiers):
         """Empty the device cache, and these of ucm's tiers."""
@@ -77,14 +71,25 @@ class CheckedServer(Server):
         self.wait_until_written()  # Pages that are being written cannot be cleared.
         admin.clear(self._store, tiers)
 
-    def assert_loaded(self, reply, tier, tokens):
-        (load,) = self.log.wait("CacheLoad", request_id=reply.rid)
-        assert load.fields.get(f"{tier}_tokens") == tokens, load.message
-
     def close(self):
         super().close()
         for folder in (self._store.host_path, *self._store.disk_paths):
             shutil.rmtree(folder)
+
+
+def wait_until_written(store):
+    """Until ucm's SSD tier has all that its RAM tier has, and nothing is being copied."""
+
+    def is_written():
+        status = admin.status(store)
+        return not status.host.pinned_pages and status.disk.pages >= status.host.pages
+
+    wait_until(is_written, "the SSD tier to catch up", timeout_s=120)
+
+
+def assert_loaded(log, reply, tier, tokens):
+    for load in log.wait("CacheLoad", request_id=reply.rid):
+        assert load.fields.get(f"{tier}_tokens") == tokens, load.message
 
 
 def write_mode(path, mode):
@@ -102,14 +107,10 @@ def plugin_source(name):
 
 
 @contextmanager
-def serving(run, case, *arguments, **options):
-    """A started `CheckedServer`. Its log is kept beside the results, whatever happens."""
-    server = CheckedServer(run, *arguments, **options)
+def running(case, server):
+    """Starts a server of either engine. Its log is kept beside the results, whatever happens."""
     try:
         server.start()
-        info = server.get("/server_info").json()
-        assert info["page_size"] == PAGE_SIZE, f"SGLang chose pages of {info['page_size']}"
-        assert not info["disable_overlap_schedule"], "SGLang turned its overlap scheduler off"
         if server.switch != "absent":
             case.assert_path(server.log.wait("CacheConfig")[0]["copy_path"])
             server.log.wait("CacheIdentity", kind="active")
@@ -119,6 +120,17 @@ def serving(run, case, *arguments, **options):
     finally:
         shutil.copyfile(server.log.path, case.log_path)
         server.close()
+
+
+@contextmanager
+def serving(run, case, *arguments, **options):
+    """A started `CheckedServer`."""
+    with running(case, CheckedServer(run, *arguments, **options)) as server:
+        info = server.get("/server_info").json()
+        assert info["page_size"] == PAGE_SIZE, f"SGLang chose pages of {info['page_size']}"
+        if not (run.is_rehearsal and info["speculative_algorithm"]):  # It cannot, on a CPU.
+            assert not info["disable_overlap_schedule"], "SGLang turned its overlap scheduler off"
+        yield server
 
 
 def ran_in_graphs(log, phase):

@@ -1,14 +1,13 @@
-"""An SGLang plugin that lets a step interfere with ucm's copies, by writing a mode to a file.
+"""A plugin for either engine that lets a step interfere with ucm's copies, by a mode in a file.
 
-    late             each load is held back on its stream, so that the forward pass reaches it first
-    late, no wait    the same, and the forward pass does not wait for it
+    late             each load is held back on its stream, so that the engine is ready first
+    late, no wait    the same, and the engine is told at once that the load has ended
     load, offload    a thread copies a pool of its own in that direction, without a pause
 
 On the CPU platform it also gives ucm the CUDA copier over the host build of the kernels.
 """
 
 import os
-import sys
 import threading
 import time
 from contextlib import ExitStack
@@ -24,31 +23,28 @@ DELAYS = 4
 
 
 def register():
-    # The machine is imported first, so that it keeps the original `open_copier`.
-    import ucm.transfer
+    """Wraps the first copier that each process opens, which is the cache's."""
     from tests.gpu.machine import open_machine
+    from ucm.transfer.paths import Paths
 
-    original = ucm.transfer.open_copier
+    original = Paths.open
 
-    def open_copier(layouts, host, num_layers, *arguments, **options):
-        is_rehearsal = layouts[0].device.type == "cpu"
+    def open_first(paths, copy_path):
+        Paths.open = original
+        is_rehearsal = paths._device.device.type == "cpu"
         machine = open_machine(is_rehearsal)
         if is_rehearsal:
-            copier = machine.open(layouts, host, num_layers)
+            copier = machine.open(paths._layouts, paths._host, paths._num_layers)
+            run_streams_when_asked(machine)
         else:
-            copier = original(layouts, host, num_layers, *arguments, **options)
+            copier = original(paths, copy_path)
         if TRAFFIC_VARIABLE in os.environ:
             start_traffic(machine, is_rehearsal)
         elif copier.name == "cuda":  # The step fails on any other path.
             delay_loads(machine, copier)
-            skip_wait_when_told()
-        if is_rehearsal:
-            compute_in_stream_order(machine)
         return copier
 
-    for name, module in list(sys.modules.items()):
-        if name.startswith("ucm.") and vars(module).get("open_copier") is original:
-            module.open_copier = open_copier
+    Paths.open = open_first
 
 
 def mode():
@@ -68,21 +64,13 @@ def delay_loads(machine, copier):
             for _ in range(DELAYS):
                 machine.queue(stream, lambda: None, late=True)
             print(DELAYED, flush=True)
-        return start_load(moves, fence)
+        copy = start_load(moves, fence)
+        if mode() == LATE_WITHOUT_WAIT:
+            copy.wait_layer = lambda layer: None
+            copy.verdict = copy.done = copy.finish = lambda: True
+        return copy
 
     copier.load = load
-
-
-def skip_wait_when_told():
-    from ucm.integration.sglang.counter import LayerCounter
-
-    wait_until = LayerCounter.wait_until
-
-    def wait_unless_told(counter, layer):
-        if mode() != LATE_WITHOUT_WAIT:
-            wait_until(counter, layer)
-
-    LayerCounter.wait_until = wait_unless_told
 
 
 def wipe_targets(machine, moves):
@@ -95,20 +83,26 @@ def wipe_targets(machine, moves):
     machine.api.current_stream(machine.device).synchronize()
 
 
-def compute_in_stream_order(machine):
-    """The CPU computes at once, so first run whatever the forward stream was told to wait for.
+def run_streams_when_asked(machine):
+    """A fake stream runs only while something waits for it, and the CPU computes at once.
 
-    The fake streams run nothing else, which makes every load as late as CUDA allows.
+    So run what a forward pass was told to wait for, and a load once the engine has found it busy.
+    Nothing else runs, which makes every load as late as CUDA allows.
     """
-    from ucm.integration.sglang.counter import LayerCounter
+    from ucm.transfer.cuda.launcher import Launch
 
-    wait_until = LayerCounter.wait_until
+    wait_layer, done = Launch.wait_layer, Launch.done
 
-    def wait_and_catch_up(counter, layer):
-        wait_until(counter, layer)
+    def wait_and_catch_up(launch, layer):
+        wait_layer(launch, layer)
         machine.api.current_stream(machine.device).synchronize()
 
-    LayerCounter.wait_until = wait_and_catch_up
+    def ask_and_catch_up(launch):
+        was_done = done(launch)
+        launch.events[-1].synchronize()
+        return was_done
+
+    Launch.wait_layer, Launch.done = wait_and_catch_up, ask_and_catch_up
 
 
 def start_traffic(machine, is_rehearsal):

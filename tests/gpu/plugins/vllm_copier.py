@@ -1,54 +1,31 @@
-"""What copier.py does in SGLang, for vLLM. It also logs each replay of a full CUDA graph."""
+"""copier.py for vLLM. It also logs each replay of a full CUDA graph."""
 
-from functools import partialmethod
-
-from tests.gpu.plugins.copier import LATE_WITHOUT_WAIT, delay_loads, mode
+from tests.gpu.plugins import copier
 
 FULL_GRAPH = "gpu-check: replayed a full graph"
 
 
 def register():
-    from tests.gpu.machine import open_machine
-    from ucm import transfer
-    from ucm.cache.rank_cache import RankCache
+    from ucm.transfer.paths import Paths
 
-    def open_copier(layouts, host, num_layers, *arguments, **options):
-        is_rehearsal = layouts[0].device.type == "cpu"
-        machine = open_machine(is_rehearsal)
-        if is_rehearsal:
-            copier = machine.open(layouts, host, num_layers)
-        else:
-            copier = transfer.open_copier(layouts, host, num_layers, *arguments, **options)
-        if copier.name == "cuda":  # The step fails on any other path.
-            delay_loads(machine, copier)
-        report_loads_as_told(machine, is_rehearsal)
-        log_full_graphs()
-        return copier
+    copier.register()
+    open_first = Paths.open
 
-    RankCache.__init__ = partialmethod(RankCache.__init__, open_copier=open_copier)
+    def open_in_worker(*arguments):
+        watch_worker()
+        return open_first(*arguments)
+
+    Paths.open = open_in_worker
 
 
-def report_loads_as_told(machine, is_rehearsal):
-    from ucm.integration.vllm import worker
-
-    worker.BRIEF_LOAD_S = 0  # Every load then spans steps, as a long one does.
-    ended_loads = worker.Worker.ended_loads
-
-    def report(self):
-        if mode() == LATE_WITHOUT_WAIT:
-            unfinished, self._loads = self._loads, {}
-            return dict.fromkeys(unfinished, True)
-        ended = ended_loads(self)
-        if is_rehearsal and self._loads:  # A fake stream runs only while something waits for it.
-            machine.api.synchronize()
-        return ended
-
-    worker.Worker.ended_loads = report
-
-
-def log_full_graphs():
+def watch_worker():
+    """Not before a worker has its pools, since vLLM loads its plugins in every process."""
     from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 
+    from ucm.integration.vllm import worker
+
+    assert worker.BRIEF_LOAD_S
+    worker.BRIEF_LOAD_S = 0  # Every load then spans steps, as a long one does.
     replay = CudaGraphManager.run_fullgraph
 
     def replay_and_log(*arguments, **options):

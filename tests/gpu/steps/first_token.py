@@ -1,4 +1,10 @@
-"""Time to the first token by where the prefix is found, and the speed of decoding beside copies."""
+"""Time to the first token by where the prefix is found, and the speed of decoding beside copies.
+
+A request is timed at the client, and its reply must show a hit of the right length from the right
+place. Before a hit from RAM, other prompts push the prefix out of the GPU cache, for ucm and
+HiCache alike. Decoding is timed alone, and while a thread in the scheduler's process copies a pool
+of its own without a pause. That leaves out the prefill which a real hit would also bring.
+"""
 
 import json
 import time
@@ -9,7 +15,7 @@ import requests
 
 from tests.gpu.plugins.copier import TRAFFIC_BEGAN, TRAFFIC_ENDED, TRAFFIC_VARIABLE
 from tests.gpu.results import Skipped, first_line
-from tests.gpu.servers import MAX_BATCH, PAGE_SIZE, assert_decodes_in_graphs, serving
+from tests.gpu.servers import MAX_BATCH, PAGE_SIZE, assert_decodes_in_graphs, assert_loaded, serving
 from tests.support import models
 from tests.support.client import Reply
 
@@ -187,13 +193,13 @@ class Prefix:
 class UcmPrefix(Prefix):
     def ram_ms(self):
         elapsed_ms = super().ram_ms()
-        self.server.assert_loaded(self.reply, "host", self.tokens)
+        assert_loaded(self.server.log, self.reply, "host", self.tokens)
         return elapsed_ms
 
     def ssd_ms(self):
         self.server.clear("host")
         elapsed_ms = self.first_token_ms(0, self.tokens)
-        self.server.assert_loaded(self.reply, "disk", self.tokens)
+        assert_loaded(self.server.log, self.reply, "disk", self.tokens)
         return elapsed_ms
 
     def forget(self):
