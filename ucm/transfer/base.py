@@ -33,7 +33,13 @@ _FIXED_BYTES = 64 << 20
 
 
 class TransferError(Exception):
-    """A copy or a copy path failed. `reason` is one word for a log field."""
+    """A copy or a copy path failed. `reason` is one word for a log field. A load's is one of:
+
+    bad_index                        The slots are not whole, aligned pages of the pool.
+    bad_offset, bad_shape, bad_pool  The copy was described wrongly, which is a bug in ucm.
+    closed                           The copier was closed.
+    copy_error                       CUDA or torch raised an error.
+    """
 
     def __init__(self, message: str, reason: str = "copy_error") -> None:
         super().__init__(message)

@@ -52,7 +52,8 @@ class Probe:
         self.layout = PoolLayout("probe", buffers, _PROBE_PAGE_SIZE)
 
     def check(self, copier: Copier) -> None:
-        """Raises TransferError. This is also the first launch of every kernel on its stream.
+        """Raises TransferError. It launches every kernel, since a first launch beside a forward
+        pass could hang.
 
         Each direction is compared with the CPU's bytes on its own: a mapping of the wrong memory
         would survive a plain there-and-back.

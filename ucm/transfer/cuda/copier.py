@@ -92,7 +92,10 @@ class CudaCopier(DeviceCopier):
 
 
 class Registration:
-    """Registers every chunk or none. Each chunk has its own device address."""
+    """Registers every chunk or none. Each chunk has its own device address.
+
+    Registering stalls the GPU, so it must not happen while serving.
+    """
 
     def __init__(self, gpu: Gpu, host: MappedTier) -> None:
         self._chunks = Chunks(host)

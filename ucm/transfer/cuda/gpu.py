@@ -24,6 +24,8 @@ _PORTABLE_MAPPED = 1 | 2
 # Streams live as long as the process, and are used again after a re-attach: torch's allocator
 # keeps blocks that belong to them, and may synchronise with them at any later time.
 _streams: dict[tuple[Any, torch.device, str], tuple[Any, Any]] = {}
+# So do the compiled kernels, which a second copier would otherwise compile again.
+_modules: dict[tuple[Any, torch.device], Any] = {}
 # The address of the memory that is set aside on each device, with the runtime that frees it.
 _set_aside: dict[torch.device, tuple[Any, int]] = {}
 
@@ -43,9 +45,11 @@ class Gpu(Device):
         self.cuda = cuda
         self.select()
         major, minor = self.api.get_device_capability(self.device)
-        self._module = cuda.Module()
-        self._module.load(compile_kernels(cuda.nvrtc, major * 10 + minor).image)
-        self._kernels = {name: self._module.get_function(name) for name in KERNELS}
+        if (cuda, device) not in _modules:
+            module = cuda.Module()
+            module.load(compile_kernels(cuda.nvrtc, major * 10 + minor).image)
+            _modules[cuda, device] = module
+        self._kernels = {name: _modules[cuda, device].get_function(name) for name in KERNELS}
 
     def select(self) -> None:
         """Make this the calling thread's device. torch and CuPy each have their own runtime."""
@@ -132,7 +136,10 @@ def source_folder() -> Path:
 
 
 def compile_kernels(nvrtc: Any, arch: int) -> Compiled:
-    """Compile for compute capability `arch` (90 for 9.0), given the module `cupy.cuda.nvrtc`."""
+    """Compile for compute capability `arch` (90 for 9.0), given the module `cupy.cuda.nvrtc`.
+
+    torch installs NVRTC, so this needs neither a CUDA toolkit nor a GPU.
+    """
     known = [candidate for candidate in nvrtc.getSupportedArchs() if candidate <= arch]
     if not known:
         raise TransferError(f"This CUDA version no longer compiles for sm_{arch}: use an older one")
