@@ -35,7 +35,7 @@ class Audit:
             except Exception as error:
                 report_fault("an audit", error)
                 continue
-            self._events.audited(rid, move.layout.name, len(move.offsets), wrong_pages)
+            self._events.audited(rid, shelf.format.pool, len(move.offsets), wrong_pages)
             intact &= wrong_pages == 0
         return intact
 

@@ -1,8 +1,22 @@
-"""Decides whether waiting for pages beats computing them. It knows no engine, store or clock.
+"""Decides whether waiting for pages beats computing them. It knows no engine, and reads no clock.
 
-Waiting for a read pays if it takes less time than the prefill that it avoids. That prefill would
-also delay the server's other requests, so their time counts too. docs/internals/payoff.md gives
-the reasons.
+A read is worth the prefill time that it avoids, less the copy to the device. It costs the time
+until it ends, which includes the reads that are queued before it.
+
+- Only the part that pays is read. A request can take its pages from RAM and the SSD, and recompute
+  those that only a slow remote has. When a read is given up, the pages that have arrived are used.
+- Time in the engine's queue is free. Only what is left when the request's turn comes is weighed.
+- A prefill delays everything else on the GPU, and a read does not. So a read's worth is multiplied
+  by one plus the number of other requests, up to 9 times on a server that only decodes and 33 times
+  on one with a queue. A saturated server thus shares the work between the GPU and a slow tier.
+- A hit in RAM is refused only if the copy is slower than prefill.
+
+Nothing is kept across a restart. Until a rank has timed two reads from a tier, and a prefill of 256
+tokens or a quarter of the hit, it loads, and a request waits up to the settings' fixed deadline.
+So a tier that suddenly turns slow costs two overdue reads before it is expected to be.
+
+tests/cache/simulation.py runs the decision against a simulated GPU and SSD: try a change there
+first. The benchmarks `payoff_ssd` and `payoff_remote` try it on a real server.
 """
 
 from __future__ import annotations
