@@ -1,5 +1,11 @@
 """Qualifies this machine's GPU for ucm. docs/gpu-check.md describes the steps.
 
+Each step saves its figures to STEP.json as it goes, and a server's log to STEP.CASE.log. The
+summary covers all saved results, until the GPU model, torch or ucm's source changes.
+
+In a rehearsal, ucm's CUDA copier drives the kernels' source, compiled for the CPU, on simulated
+streams, and the servers run on the CPU. That cannot try CUDA graphs, the driver or any speed.
+
 Exit status: 0 everything that was asked for passed, 1 something failed, 2 there is no GPU or no
 CuPy, 3 something was skipped.
 """
@@ -9,6 +15,7 @@ import contextlib
 import hashlib
 import importlib
 import importlib.util
+import math
 import os
 import platform
 import shlex
@@ -16,6 +23,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from tests.gpu.results import FAILED, PASSED, Skipped, StepResults
@@ -23,9 +31,8 @@ from tests.gpu.steps import STEPS, Run
 from tests.gpu.summary import INCOMPLETE, REHEARSAL, Summary
 
 ROOT = Path(__file__).resolve().parents[2]
-STEP_LIMIT_S, STOP_LIMIT_S = 480, 20
+STEP_LIMIT_S, STOP_LIMIT_S = 1200, 20
 EXIT_STATUS = {PASSED: 0, FAILED: 1, INCOMPLETE: 3}
-FORMER_NAMES = {"bytes": "kernels"}
 
 
 def parse(arguments):
@@ -38,9 +45,9 @@ def parse(arguments):
     add("--results", type=Path, metavar="FOLDER", help="where results and logs are kept")
     add("--ssd", type=Path, metavar="FOLDER", help="where the SSD tier goes (default: the results)")
     add("--sglang-flags", type=shlex.split, default=[], metavar="TEXT", help="for every server")
+    add("--minutes", type=float, default=math.inf, help="stop whatever still runs after this long")
     add("--as-step", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args(arguments)
-    options.only = [FORMER_NAMES.get(choice, choice) for choice in options.only]
     if unknown := {choice.partition("/")[0] for choice in options.only} - set(STEPS):
         parser.error(f"there is no step {min(unknown)}, only {', '.join(STEPS)}")
     default = ROOT / "build" / ("gpu-rehearsal" if options.rehearse else "gpu-check")
@@ -101,12 +108,14 @@ def be_step(options, step, ram, ssd):
     return results.run(module.cases(run), chosen_cases(options, step))
 
 
-def run_step(options, step, stamp):
+def run_step(options, step, stamp, limit_s):
     """Each step has a process of its own, so that a hang or a broken CUDA context ends with it."""
     if not chosen_cases(options, step):
         StepResults(options.results, step, stamp).save()
     env = {name: value for name, value in os.environ.items() if not is_setting(name)}
     env["UCM_TEST_DEVICE"] = "cpu" if options.rehearse else "cuda"
+    if importlib.util.find_spec("vllm"):  # Otherwise it is looked for in .venv-vllm.
+        env.setdefault("UCM_TEST_VLLM_PYTHON", sys.executable)
     with (
         tempfile.TemporaryDirectory(prefix="ucm-gpu-check-", dir="/dev/shm") as ram,
         tempfile.TemporaryDirectory(prefix="ucm-gpu-check-", dir=options.ssd) as ssd,
@@ -115,7 +124,7 @@ def run_step(options, step, stamp):
         command += [f"--results={options.results}", *(f"--only={each}" for each in options.only)]
         command += [f"--sglang-flags={shlex.join(options.sglang_flags)}"]
         command += ["--rehearse"] if options.rehearse else []
-        problem = run_within_limit(command, env)
+        problem = run_within_limit(command, env, limit_s)
     if problem:
         StepResults.read(options.results, step, stamp).fail(problem)
 
@@ -125,14 +134,14 @@ def is_setting(name):
     return name.startswith(prefixes) and not name.startswith("UCM_TEST_")
 
 
-def run_within_limit(command, env):
+def run_within_limit(command, env, limit_s):
     """None if the command ended well and in time, or else what went wrong."""
     process = subprocess.Popen(command, cwd=ROOT, env=env, process_group=0)
     try:
-        status = process.wait(STEP_LIMIT_S - STOP_LIMIT_S)
+        status = process.wait(limit_s - STOP_LIMIT_S)
         return f"the step's process ended with status {status}" if status else None
     except subprocess.TimeoutExpired:
-        return f"the step was stopped at its limit of {STEP_LIMIT_S} s"
+        return f"the step was stopped at its limit of {limit_s:.0f} s"
     finally:
         if process.poll() is None:
             os.killpg(process.pid, signal.SIGTERM)
@@ -145,6 +154,7 @@ def run_within_limit(command, env):
 
 def main(arguments=None):
     options = parse(arguments)
+    deadline_s = time.monotonic() + options.minutes * 60
     if options.as_step:
         return be_step(options, *options.as_step)
     if options.publish:
@@ -161,7 +171,9 @@ def main(arguments=None):
         folder.mkdir(parents=True, exist_ok=True)
     asked = {choice.partition("/")[0] for choice in options.only} or STEPS
     for step in filter(asked.__contains__, STEPS):
-        run_step(options, step, stamp)
+        left_s = deadline_s - time.monotonic()
+        if left_s > STOP_LIMIT_S:
+            run_step(options, step, stamp, min(STEP_LIMIT_S, left_s))
     summary = Summary([StepResults.read(options.results, step, stamp) for step in STEPS])
     print("", *summary.lines(), f"Results and logs are in {options.results}", sep="\n")
     return EXIT_STATUS[summary.status(options.only)]

@@ -26,7 +26,7 @@ def publish(folder, page):
     if summary.is_rehearsal:
         page = folder / page.name
     sections = [heading(summary), targets(summary)]
-    for section in (copies, blocks, tier, first_tokens, decoding):
+    for section in (copies, blocks, tier, bare_first_tokens, first_tokens, decoding):
         with suppress(LookupError):  # Its case has not passed, which the heading says.
             sections.append(section(summary))
     chart_path = page.with_suffix(".svg")
@@ -106,6 +106,16 @@ def tier(summary):
     ]
     title = f"A tier of {figures['tier_bytes'] / 2**30:.3g} GiB"
     return table([title, "Seconds", "Seconds to register it", "Device memory, MiB"], rows)
+
+
+def bare_first_tokens(summary):
+    figures = summary.figures("bare/first-token")
+    header = ["First token without an engine, ms", *(f"{int(each):,} tokens" for each in figures)]
+    rows = [
+        [source, *(f"{statistics.median(times[source]):,.1f}" for times in figures.values())]
+        for source in CHARTED[:3]
+    ]
+    return table(header, rows)
 
 
 def first_token_series(summary, sources):

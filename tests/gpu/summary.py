@@ -121,6 +121,19 @@ def _decode_slowdown(direction, summary):
     return statistics.median(rates["alone"]) / statistics.median(rates[direction]) - 1
 
 
+def _burst_slowdown(summary):
+    times_ms = summary.figures("bare/burst")
+    if not times_ms["beside_ms"]:
+        raise LookupError("the burst ended before a decode step began")
+    return statistics.mean(times_ms["beside_ms"]) / statistics.mean(times_ms["alone_ms"]) - 1
+
+
+def _bare_speedup(summary):
+    figures = summary.figures("bare/first-token")
+    times_ms = figures[max(figures, key=int)]
+    return statistics.median(times_ms["recompute"]) / statistics.median(times_ms["ucm from RAM"])
+
+
 def _of_reserve(summary):
     figures = summary.figures("scale/tier")
     return figures["first_process"]["device_bytes"] / figures["reserved_device_bytes"]
@@ -161,4 +174,6 @@ TARGETS = [
         partial(_first_token_ratio, "recompute", "ucm from RAM"),
         *("at least", 10),
     ),
+    Target("The same without an engine", _bare_speedup, "at least", 10),
+    Target("Slow-down of decoding beside a burst of hits", _burst_slowdown, "under", 0.03, ".1%"),
 ]

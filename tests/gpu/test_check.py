@@ -4,13 +4,17 @@ import json
 import os
 import subprocess
 import sys
+import tarfile
+import tempfile
+from contextlib import closing
+from functools import partial
 
 import pytest
 
-from tests.gpu import check
+from tests.gpu import check, offline
 from tests.gpu.publish import MARKED, publish
 from tests.gpu.results import Outcome, Skipped, StepResults
-from tests.gpu.steps import STEPS, kernels, sanitizer
+from tests.gpu.steps import STEPS, Run, bare, kernels, sanitizer, vllm
 from tests.gpu.summary import TARGETS, Summary
 from tests.support.fake_gpu import FakeGpu
 
@@ -36,6 +40,8 @@ def figures_on_target():
     ucm = {"recompute": [1100], "device hit": [20], "ucm from RAM": [100], "ucm from SSD": [700]}
     hicache = {"recompute": [1050], "HiCache from RAM": [101]}
     figures = {
+        "bare/first-token": {"8192": ucm, "32768": ucm},
+        "bare/burst": {"alone_ms": [10], "beside_ms": [10.2]},
         "bandwidth/tp1": copies,
         "bandwidth/tp8": copies,
         "scale/tier": copies | tier | {"reserved_device_bytes": 100},
@@ -106,6 +112,8 @@ def test_a_missing_step_or_figure_and_results_of_other_code_leave_it_incomplete(
     [
         ("bandwidth/tp1", ("load", "ucm", "bytes_per_s"), 44e9, "Load speed"),
         ("bandwidth/tp8", ("offload", "ucm", "bytes_per_s"), 44e9, "Offload speed"),
+        ("bare/burst", ("beside_ms",), [10.4], "beside a burst"),
+        ("bare/first-token", ("32768", "ucm from RAM"), [111], "without an engine"),
         ("scale/tier", ("first_process", "device_bytes"), 101, "Device memory"),
         ("first-token/ucm", ("decode_tokens_per_s", "offload"), [960], "beside offloads"),
         ("first-token/hicache-b", ("32768", "HiCache from RAM"), [99], "over HiCache's"),
@@ -130,16 +138,15 @@ def test_a_case_passes_only_on_the_copy_path_that_it_checked(tmp_path):
     assert outcome_of(tmp_path, lambda case: None).status == "FAILED"
 
 
-def test_a_step_that_overruns_is_stopped_and_keeps_what_it_saved(tmp_path, monkeypatch):
+def test_a_step_that_overruns_is_stopped_and_keeps_what_it_saved(tmp_path):
     def interrupted(case):
         case.save("early", 1)
         raise SystemExit
 
     with pytest.raises(SystemExit):
         StepResults(tmp_path, "step", STAMP).run({"first": interrupted, "second": None})
-    monkeypatch.setattr(check, "STEP_LIMIT_S", check.STOP_LIMIT_S + 0.1)
     results = StepResults.read(tmp_path, "step")
-    results.fail(check.run_within_limit(["sleep", "600"], os.environ))
+    results.fail(check.run_within_limit(["sleep", "600"], os.environ, check.STOP_LIMIT_S + 0.1))
     first, second = results.outcomes.values()
     assert (first.status, first.figures, second.status) == ("FAILED", {"early": 1}, "not run")
     assert "stopped at its limit" in first.detail
@@ -225,6 +232,64 @@ def test_without_a_gpu_it_says_so_even_in_a_bare_checkout():
     assert "Nothing was checked" in result.stderr and "no CUDA GPU" in result.stderr
 
 
+def test_the_step_without_an_engine_passes_its_rehearsal(tmp_path):
+    assert check.main(["--rehearse", "--only=bare", f"--results={tmp_path}"]) == 0
+    outcomes = StepResults.read(tmp_path, "bare").outcomes
+    assert len(outcomes["ranks"].figures["ranks"]) == 8 and outcomes["burst"].figures["beside_ms"]
+    assert set(outcomes["first-token"].figures["64"]) == {
+        "recompute",
+        "ucm from RAM",
+        "ucm from SSD",
+    }
+
+
+@pytest.mark.parametrize("case", [bare.check_first_tokens, bare.check_burst])
+def test_that_step_fails_when_a_load_drops_a_part(tmp_path, monkeypatch, case):
+    real = FakeGpu.run_kernel
+
+    def drop_last_entry(gpu, name, blocks, threads, words):
+        words[-1] -= name == "scatter" and is_open
+        real(gpu, name, blocks, threads, words)
+
+    def arm(*arguments):
+        nonlocal is_open
+        is_open = True
+        return prepare(*arguments)
+
+    is_open, prepare = False, bare.Rank.prepare
+    monkeypatch.setattr(FakeGpu, "run_kernel", drop_last_entry)
+    monkeypatch.setattr(bare.Rank, "prepare", arm)
+    with tempfile.TemporaryDirectory(prefix="ucm-test-", dir="/dev/shm") as ram:
+        outcome = outcome_of(tmp_path, partial(case, Run(True, ram, tmp_path), bare.REHEARSED))
+    assert outcome.status == "FAILED" and " other " in outcome.detail
+
+
+def test_the_pack_runs_anywhere_and_leaves_one_archive_whatever_the_verdict(tmp_path):
+    offline.add_check(tmp_path / "pack")
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    assert subprocess.run([sys.executable, "pack"], cwd=tmp_path, env=env).returncode == 2
+    assert sorted(os.listdir(tmp_path)) == ["pack", "ucm-gpu-results.tar.gz"]
+    with tarfile.open(tmp_path / "ucm-gpu-results.tar.gz") as archive:
+        assert b"no CUDA GPU" in archive.extractfile("ucm-gpu-results/output.txt").read()
+    assert "is for Python 3.0" in offline.run("Python 3.0 on x86_64", [])
+
+
+def test_steps_that_no_longer_fit_the_time_are_not_begun(tmp_path):
+    assert check.main(["--rehearse", "--minutes=0.1", f"--results={tmp_path}"]) == 3
+    assert not os.listdir(tmp_path)
+
+
+def test_on_a_gpu_vllm_sizes_its_own_pool():
+    with closing(vllm.DefaultStart("model")) as server:
+        assert "--num-gpu-blocks-override" not in server._argv()
+
+
+def test_the_vllm_step_needs_no_sglang():
+    source = "import sys; sys.modules['sglang'] = None; import tests.gpu.steps.vllm"
+    subprocess.run([sys.executable, "-c", source], cwd=check.ROOT, check=True)
+    assert "sglang" not in STEPS["vllm"]
+
+
 @pytest.mark.long
 @pytest.mark.server
 def test_the_rehearsal_passes_and_leaves_the_docs_alone(tmp_path, capsys):
@@ -235,5 +300,5 @@ def test_the_rehearsal_passes_and_leaves_the_docs_alone(tmp_path, capsys):
     assert check.main([*arguments, "--publish"]) == 0
     assert page.read_text() == before
     rehearsed = (tmp_path / page.name).read_text()
-    assert MARKED.search(rehearsed)[0].count("\n| --- |") == 6, "a table is missing"
+    assert MARKED.search(rehearsed)[0].count("\n| --- |") == 7, "a table is missing"
     assert "REHEARSAL" in (tmp_path / "gpu-check.svg").read_text()

@@ -1,4 +1,10 @@
-"""ucm's copies beside other ways to move the same bytes, idle and during matrix products."""
+"""ucm's copies beside other ways to move the same bytes, idle and during matrix products.
+
+Each way moves 1 GiB between shuffled pages and RAM, and each figure is the median of five samples.
+`contiguous` is one pinned copy, which is the limit of the link. `fragments` is one copy for each
+page of each layer's keys or values. `staged` gathers into a device buffer for the copy engine; ucm
+does not do that, and it is measured to show whether it should.
+"""
 
 import statistics
 from contextlib import closing
@@ -66,7 +72,7 @@ def assert_round_trip(traffic, host, offload, load):
 
 def measure(is_rehearsal, ways, direction):
     """The medians of each way, from samples that they take in turn."""
-    matrix_size, window_s, repeats = (4, 0.001, 1) if is_rehearsal else (8192, 0.4, 5)
+    matrix_size, window_s, repeats = (4, 0.001, 1) if is_rehearsal else (8192, 0.2, 5)
     product = Product(open_machine(is_rehearsal), matrix_size, window_s)
     samples = {name: [] for name in ways}
     for name in list(ways) * repeats:
