@@ -15,7 +15,7 @@ export PATH := $(PATH):$(BIN)
 # Without bytecode every import of torch and SGLang takes three times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long recipes lint bench gpu-check dist setup clean
+.PHONY: demo test test-long recipes lint stubs bench gpu-check dist setup clean
 
 ifeq ($(ENGINE),vllm)
 demo: .venv-vllm/bin/ucm
@@ -39,6 +39,10 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
+
+# The types of the store's C++ module. A test checks that they are current.
+stubs: .venv/.ucm
+	$(BIN)/python -m nanobind.stubgen -m ucm.store._core -o ucm/store/_core.pyi
 
 bench: setup .venv-peer/.ready .venv-lmcache/.ready .venv-vllm/lmcache/.ready
 	scripts/system-packages --optional fio

@@ -16,7 +16,7 @@ def test_everything_but_the_python_bindings_compiles_and_links(tmp_path):
     shutil.copy("/usr/include/xxhash.h", tmp_path)
     sources = [
         path
-        for path in sorted(CSRC.glob("*/*.cpp"))
+        for path in sorted(CSRC.rglob("*.cpp"))
         if not any(header in path.read_text() for header in ("<nanobind/", '/bind.h"'))
     ]
     flags = ["-std=c++20", "-Wall", "-Wextra", "-Werror", "-pthread", "-fPIC", "-shared"]

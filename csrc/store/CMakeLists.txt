@@ -1,8 +1,10 @@
 add_library(ucm_store STATIC
-  clock.cpp disk.cpp disk_upkeep.cpp eraser.cpp files.cpp format.cpp hash.cpp hash_avx2.cpp held_pages.cpp
-  host.cpp inspect.cpp local_tiers.cpp staging.cpp survey.cpp table.cpp table_declines.cpp
-  pin_budget.cpp table_handover.cpp
-  table_lives.cpp table_recovery.cpp table_slabs.cpp upgrade.cpp watch.cpp workers.cpp write_behind.cpp)
+  format.cpp hash.cpp hash_avx2.cpp inspect.cpp local_tiers.cpp watch.cpp
+  os/clock.cpp os/files.cpp os/workers.cpp
+  index/eraser.cpp index/index.cpp index/retention.cpp index/room.cpp index/slabs.cpp index/table.cpp
+  host/host.cpp host/pages.cpp host/pin_budget.cpp host/upgrade.cpp
+  disk/disk.cpp disk/held_pages.cpp disk/staging.cpp disk/survey.cpp disk/upkeep.cpp
+  disk/write_behind.cpp)
 ucm_strict(ucm_store)
 target_include_directories(ucm_store SYSTEM PRIVATE "${xxhash_dir}")
 target_link_libraries(ucm_store PUBLIC ucm_policy)
@@ -10,5 +12,5 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(hash_avx2.cpp PROPERTIES COMPILE_OPTIONS -mavx2)
 endif()
 
-ucm_module(_core ucm/store bind_pages.cpp bind_tiers.cpp bind_watch.cpp)
+ucm_module(_core ucm/store bind/pages.cpp bind/tiers.cpp)
 target_link_libraries(_core PRIVATE ucm_store)

@@ -10,7 +10,7 @@
 #include <system_error>
 #include <utility>
 
-#include "store/clock.h"
+#include "store/os/clock.h"
 
 namespace ucm {
 

@@ -58,7 +58,7 @@ Usage usage(Table& table, bool by_tenant) {
   Usage found;
   const uint64_t now_us = wall_us();
   table.for_each_entry(Table::kPatient, [&](uint32_t id) {
-    if (table.entry(id).state != EntryState::kLive) return;
+    if (!table.is_live(id)) return;
     const Kind kind = table.kind_of(id);
     add(found.namespaces, kind.space, kind.shape.slot_bytes());
     if (by_tenant) add_tenant(found, table.label(id), kind.shape.slot_bytes(), now_us);
@@ -77,15 +77,64 @@ Usage usage(const Survey& survey) {
   return found;
 }
 
+std::string check_integrity(Table& table) {
+  const Table::Lock lock(table, Table::kPatient);
+  if (!lock) return "the index stays locked";
+  const Header& header = table.header;
+  const uint32_t touched = header.entries_touched;
+  std::vector<bool> listed(touched);
+  const auto list_holds = [&](uint32_t id, EntryState state) {
+    for (; id != kNone; id = table.entry(id).next) {
+      if (id >= touched || listed[id] || table.entry(id).state != state) return false;
+      listed[id] = true;
+    }
+    return true;
+  };
+  bool sound = list_holds(header.unused_head, EntryState::kUnused) &&
+               list_holds(header.doomed_head, EntryState::kDoomed);
+  for (const SizeClass& own : header.classes) sound &= list_holds(own.free_head, EntryState::kFree);
+  for (const uint32_t head : table.buckets) {
+    sound &= list_holds(head, EntryState::kLive);
+  }
+  if (!sound) return "a list holds an entry that does not belong there";
+  uint32_t erasing = 0, kept = 0;
+  for (uint32_t id = 0; id < touched; ++id) {
+    const EntryState state = table.entry(id).state;
+    if (!listed[id] && state != EntryState::kErasing) return "an entry is on no list";
+    erasing += state == EntryState::kErasing;
+    kept += state == EntryState::kLive && table.label(id).keep_until_s != 0;
+  }
+  if (erasing != header.erasing) return "the count of pages to erase is off";
+  if (kept != header.kept_pages) return "the count of kept pages is off";
+
+  std::vector<std::vector<bool>> seen(table.geometry.slabs);
+  std::vector<uint32_t> taken(table.geometry.slabs);
+  for (const Entry& e : std::span(&table.entry(0), touched)) {
+    if (e.state == EntryState::kUnused) continue;
+    const Slab& slab = table.all_slabs[e.slab];
+    seen[e.slab].resize(slab.carved);
+    if (slab.state != SlabState::kActive || e.slot >= slab.carved) return "an entry has no slot";
+    if (seen[e.slab][e.slot]) return "two entries share a slot";
+    seen[e.slab][e.slot] = true;
+    taken[e.slab] += e.holds_slot();
+  }
+  const bool entries_left = header.unused_head != kNone || touched < table.geometry.entries;
+  for (uint32_t index = 0; index < table.geometry.slabs; ++index) {
+    const Slab& slab = table.all_slabs[index];
+    if (slab.state != SlabState::kActive) continue;
+    if (slab.taken != taken[index]) return "a slab miscounts its entries";
+    if (entries_left && std::ranges::count(seen[index], true) + slab.shed != slab.carved)
+      return "a slot is lost";
+  }
+  return table.index.live_entries().size() == header.pages ? "" : "the page count is off";
+}
+
 Checked check_host(HostTier& host, uint32_t begin, uint32_t end, bool repair) {
   Table& table = host.table;
-  const auto locked = [&](auto work) {
-    table.in_steps(Table::kPatient, [&] { return work(), false; });
-  };
   std::vector<Sighting> pages;
-  locked([&] {
-    for (uint32_t id = begin; id < std::min(end, table.header().entries_touched); ++id) {
-      if (table.entry(id).state == EntryState::kLive) pages.push_back(sight(host, id));
+  table.locked(Table::kPatient, [&] {
+    for (uint32_t id = begin; id < std::min(end, table.header.entries_touched); ++id) {
+      if (table.is_live(id)) pages.push_back(sight(host, id));
     }
   });
   Checked checked;
@@ -98,7 +147,7 @@ Checked check_host(HostTier& host, uint32_t begin, uint32_t end, bool repair) {
       const bool sound = slot_is_sound(page.slot, page.kind, page.key, page.ready);
       table.unpin({&page.id, 1});
       if (sound) break;
-      locked([&] {
+      table.locked(Table::kPatient, [&] {
         const Entry& entry = table.entry(page.id);
         if (entry.state != EntryState::kLive || entry.key != page.key) {
           looks_left = 0;
@@ -107,7 +156,7 @@ Checked check_host(HostTier& host, uint32_t begin, uint32_t end, bool repair) {
         } else {
           looks_left = 0;
           ++checked.bad;
-          if (repair) table.discard(page.id);
+          if (repair) table.index.discard(page.id);
         }
       });
     }

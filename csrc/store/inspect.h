@@ -3,8 +3,8 @@
 
 #include <map>
 
-#include "store/disk.h"
-#include "store/host.h"
+#include "store/disk/disk.h"
+#include "store/host/host.h"
 
 namespace ucm {
 
@@ -16,6 +16,9 @@ struct Usage {
 // A server asks for no tenants, since clients choose how many there are.
 Usage usage(Table& table, bool by_tenant);
 Usage usage(const Survey& survey);
+
+// Empty if the derived state of the index agrees with its entries; else what is wrong. For tests.
+std::string check_integrity(Table& table);
 
 struct Checked {
   uint64_t pages = 0, bad = 0, bytes = 0;

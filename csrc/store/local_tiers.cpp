@@ -1,17 +1,11 @@
 #include "store/local_tiers.h"
 
-#include <algorithm>
 #include <thread>
 
 namespace ucm {
 namespace {
 
 void pause_briefly() { std::this_thread::sleep_for(std::chrono::microseconds(500)); }
-
-// A copy of some of these pages that pins none of them.
-Pins unpinned_copy(const Pins& pins, size_t begin, size_t end) {
-  return {pins.host, pins.pages.slice(begin, end)};
-}
 
 }  // namespace
 
@@ -40,7 +34,7 @@ std::vector<Tier> LocalTiers::locate(const Pages& pages) {
   std::vector<Tier> tiers(pages.keys.size(), Tier::kAbsent);
   std::vector<uint32_t> ids(pages.keys.size());
   if (const Table::Lock lock(host->table); lock) {
-    host->table.find_all(pages.shelf.kind, pages.keys, ids.data());
+    host->table.index.find_all(pages.shelf.kind, pages.keys, ids.data());
     for (size_t i = 0; i < ids.size(); ++i) {
       if (ids[i] != kNone && host->table.has_parts(ids[i], pages.shelf.parts()))
         tiers[i] = Tier::kHost;
@@ -81,7 +75,7 @@ Reservation LocalTiers::reserve(Pages pages, Tier origin, int64_t wait_ns) {
 void LocalTiers::write_behind(const Reservation& reservation) {
   const auto writes = disk().writes;
   if (!writes) return;
-  Pins pins = unpinned_copy(reservation.pins, 0, reservation.held);
+  Pins pins(host, reservation.pins.pages.slice(0, reservation.held));
   for (size_t i = 0; i < reservation.held; ++i) {
     if ((pins.ids[i] = reservation.pins.ids[i]) != kNone) host->table.pin_again(pins.ids[i]);
   }
@@ -94,8 +88,8 @@ void LocalTiers::mark_used(Pins& pins) {
   if (!writes) return;
   const auto ids = pins.ids.begin();
   const auto first = std::ranges::find_if(pins.ids, [](uint32_t id) { return id != kNone; });
-  writes->push(unpinned_copy(pins, first - ids, std::find(first, pins.ids.end(), kNone) - ids),
-               true);
+  const auto last = std::find(first, pins.ids.end(), kNone);
+  writes->push({host, pins.pages.slice(first - ids, last - ids)}, true);
 }
 
 void LocalTiers::relabel(Pages pages) {
@@ -110,8 +104,8 @@ Departure LocalTiers::departure(const Pages& pages) {
     if (!table) continue;
     const Table::Lock lock(*table);
     for (size_t i = 0; lock && i < known.size(); ++i) {
-      table->find(pages.shelf.kind, pages.keys[i]);  // notices a page that has just expired
-      known[i] = std::max(known[i], table->departure(pages.keys[i]));
+      table->index.find(pages.shelf.kind, pages.keys[i]);  // notices a page that has just expired
+      known[i] = std::max(known[i], table->index.departure(pages.keys[i]));
     }
   }
   const auto first =

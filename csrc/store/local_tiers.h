@@ -1,8 +1,8 @@
 // One process's handle on the local tiers. The SSD tier may come and go while it is open.
 #pragma once
 
-#include "store/staging.h"
-#include "store/write_behind.h"
+#include "store/disk/staging.h"
+#include "store/disk/write_behind.h"
 
 namespace ucm {
 

@@ -14,7 +14,7 @@ std::vector<uint8_t> Watch::add(LocalTiers& local, const Pages& pages,
   if (unchecked_ > 0) return is_new;
   const Kind& kind = pages.shelf.kind;
   for (size_t page = begin; page < std::min(pages.keys.size(), names.size()); ++page) {
-    const uint32_t id = table->find(kind, pages.keys[page]);
+    const uint32_t id = table->index.find(kind, pages.keys[page]);
     if (id == kNone || !table->has_parts(id, kind.shape.all_parts())) break;
     if (id >= marks_.size()) marks_.resize(id + 1);
     is_new.push_back(marks_[id].name == 0);
@@ -27,7 +27,7 @@ std::vector<uint8_t> Watch::add(LocalTiers& local, const Pages& pages,
 void Watch::poll(LocalTiers& local) {
   const auto table = follow(local);
   if (!table || size_ == 0) return;
-  if (unchecked_ == 0 && table->header().leaver_count == leavers_seen_) return;
+  if (unchecked_ == 0 && table->header.leaver_count == leavers_seen_) return;
   if (const Table::Lock lock(*table); lock) collect(*table);
 }
 
@@ -47,7 +47,7 @@ std::shared_ptr<Table> Watch::follow(LocalTiers& local) {
 
 void Watch::collect(Table& table) {
   constexpr size_t kChecksPerCall = 1 << 14;
-  const Header& header = table.header();
+  const Header& header = table.header;
   const uint64_t count = header.leaver_count;
   if (count - leavers_seen_ > kLeavers) {
     unchecked_ = marks_.size();

@@ -17,8 +17,9 @@ def build(folder, sanitize, compiler="g++", program="stress.cpp"):
     """One translation unit for the store and one for the policy, which halves the build."""
     units = []
     for part in ("store", "policy"):
-        skipped = ("bind", "simulat", "hash_avx2")
-        sources = [p for p in sorted((CSRC / part).glob("*.cpp")) if not p.name.startswith(skipped)]
+        skipped = {"bind", "simulate", "hash_avx2"}
+        found = sorted((CSRC / part).rglob("*.cpp"))
+        sources = [path for path in found if not skipped & {path.stem, path.parent.name}]
         sources += [NATIVE / program] if part == "store" else []
         units.append(folder / f"{part}.cpp")
         units[-1].write_text("".join(f'#include "{source}"\n' for source in sources))

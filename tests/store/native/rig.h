@@ -105,17 +105,15 @@ inline size_t get(LocalTiers& local, const Pages& pages, bool compare = true) {
   return page;
 }
 
-template <class Tier>
-void clear(Tier& tier, uint64_t space = Selection::kAny) {
-  if (Eraser eraser(tier.table, tier, true); eraser) {
+inline void clear(IndexedTier& tier, uint64_t space = Selection::kAny) {
+  if (Eraser eraser(tier, true); eraser) {
     eraser.hide({space});
     eraser.erase(Table::kPatient);
   }
 }
 
 inline void require_sound(Table& table) {
-  const Table::Lock lock(table, Table::kPatient);
-  const std::string problem = table.check_integrity();
+  const std::string problem = check_integrity(table);
   if (!problem.empty()) std::fprintf(stderr, "%s\n", problem.c_str());
   REQUIRE(problem.empty());
 }

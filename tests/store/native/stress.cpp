@@ -46,7 +46,9 @@ int main(int, char** argv) {
             [&, seed] { found += work(local, *disk, round * 4 + seed, std::atoi(argv[2])); });
       }
     }
-    while (!local.flush(0) || local.host->table.pinned_pages() + disk->table.pinned_pages() > 0)
+    while (!local.flush(0) ||
+           local.host->table.total(&Load::pinned_pages) + disk->table.total(&Load::pinned_pages) >
+               0)
       ::usleep(1000);
     require_sound(local.host->table);
     require_sound(disk->table);
