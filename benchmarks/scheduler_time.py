@@ -117,6 +117,13 @@ def forward(tree: Any, meter: Meter) -> None:
     assert tree.linker.finish_loads() == []
 
 
+def on_behalf_of(tree: Any, req: Any, tokens: int) -> contextlib.AbstractContextManager[None]:
+    """ucm stores only what enters the tree for a request."""
+    if not tree.linker:
+        return contextlib.nullcontext()
+    return tree.linker.cache_linker.offers.on_behalf_of(req.ucm_ticket, tokens)
+
+
 def serve(tree: Any, meter: Meter, ids: array[int], hits: bool) -> Counter[str]:
     """One request, until its offloads have ended. Without ucm, a hit is a prefill in one chunk."""
     meter.totals = Counter()
@@ -135,9 +142,10 @@ def serve(tree: Any, meter: Meter, ids: array[int], hits: bool) -> Counter[str]:
             if tree.linker:
                 tree.check_hicache_events()
                 forward(tree, meter)
-            tree.insert(
-                InsertParams(key=key, value=slots[:end], prev_prefix_len=end - chunk_tokens)
-            )
+            with on_behalf_of(tree, req, end):
+                tree.insert(
+                    InsertParams(key=key, value=slots[:end], prev_prefix_len=end - chunk_tokens)
+                )
     while tree.linker and tree.linker.pending_offloads:
         with meter.step():
             tree.check_hicache_events()

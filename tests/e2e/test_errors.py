@@ -48,7 +48,7 @@ from ucm.integration.sglang import startup
 def spoil(server_args, params, *args, open_all=startup.open_all):
     opened = open_all(server_args, params, *args)
     pool = params.token_to_kv_pool_allocator.get_kvcache()
-    load = opened.cache.copier.load
+    load = opened.cache.copies.copier.load
 
     def load_badly(moves, fence):
         started = load(moves, fence)
@@ -57,7 +57,7 @@ def spoil(server_args, params, *args, open_all=startup.open_all):
             pool.v_buffer[2][moves[0].indices[40], 0, 0] += 1
         return started
 
-    opened.cache.copier.load = load_badly
+    opened.cache.copies.copier.load = load_badly
     return opened
 
 patch(startup, "open_all", spoil)
@@ -104,7 +104,7 @@ def assert_serves_uncached(server):
 
 @on("tp2")
 def test_no_exception_of_the_store_reaches_a_request(server):
-    for path in ["Store.stage", "Store.lookup", "Shelf.reserve", "Reservation.commit"]:
+    for path in ["Store.fetch", "Store.lookup", "Shelf.reserve", "Reservation.commit"]:
         server.inject(RANK_1_RAISES, PATH=path)
         ids, on_device = store(server)
         assert server.generate(ids).output_ids == on_device.output_ids

@@ -10,26 +10,29 @@ from tests.support.shared_servers import on
 # The staging of a prompt of exactly 75 pages ends only once the file named by GO exists.
 HOLD = """
 import os
-from ucm.store import Store
+from ucm.store import Outcome, Store
 
 class Held:
-    elapsed_ms, reason, wanted_pages, staged_pages = 1.0, "", 0, 0
+    elapsed_ms, outcome, wanted_pages, staged_pages = 1.0, Outcome.WHOLE, 0, 0
     ram_pages = local_pages = found_pages = 0
-    reads = ()
+    reads, has_reads = (), True
 
     def done(self):
         return os.path.exists(GO)
 
+    def wait(self, timeout_s):
+        pass
+
     def release(self):
         pass
 
-def hold(store, keys, *args, stage=Store.stage, **options):
-    if len(keys) != 75:
-        return stage(store, keys, *args, **options)
+def hold(store, query, *args, fetch=Store.fetch, **options):
+    if len(query.keys) != 75:
+        return fetch(store, query, *args, **options)
     print("HELD", flush=True)
     return Held()
 
-patch(Store, "stage", hold)
+patch(Store, "fetch", hold)
 """
 HELD_TOKENS = 75 * 16 + 10
 

@@ -144,8 +144,8 @@ def test_embedding_model_waits_for_its_load(new_server):
 
         def delay(*args):
             opened = open_all(*args)
-            load = opened.cache.copier.load
-            opened.cache.copier.load = lambda *given: Late(lambda: load(*given))
+            load = opened.cache.copies.copier.load
+            opened.cache.copies.copier.load = lambda *given: Late(lambda: load(*given))
             return opened
 
         startup.open_all = delay

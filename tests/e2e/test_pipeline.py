@@ -17,9 +17,9 @@ FLAGS = ["--pp-size", 2, "--chunked-prefill-size", 192]
 ENV = {"UCM_STAGE_TIMEOUT_MS": 60_000}
 
 STORE_NOTHING = """
-cache = scheduler.tree_cache.linker.cache_linker.cache
+copies = scheduler.tree_cache.linker.cache_linker.cache.copies
 if scheduler.tree_cache.pp_rank == STAGE:
-    patch(cache, "offload", lambda runs, offload=cache.offload: offload([]))
+    patch(copies, "offload", lambda runs, label, offload=copies.offload: offload([], label))
 """
 
 # The stage's pages are cleared at the last moment, after the stages have agreed on the hit.

@@ -33,15 +33,15 @@ class Stalled:
     def __getattr__(self, name):
         return getattr(self._staging, name)
 
-def stall(store, keys, *args, stage=Store.stage, **options):
-    staging = stage(store, keys, *args, **options)
+def stall(store, query, *args, fetch=Store.fetch, **options):
+    staging = fetch(store, query, *args, **options)
     parallel = get_parallel()
-    if parallel.tp_rank < parallel.tp_size - 1 or len(keys) < 12:
+    if parallel.tp_rank < parallel.tp_size - 1 or len(query.keys) < 12:
         return staging
     print("STALLED", flush=True)
     return Stalled(staging)
 
-patch(Store, "stage", stall)
+patch(Store, "fetch", stall)
 """
 
 

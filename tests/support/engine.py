@@ -22,7 +22,9 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 from tests.support import models
 from tests.support.logs import wait_until
 from tests.support.server import Folders
-from ucm.integration.sglang import identity, startup
+from ucm.integration.sglang import startup
+from ucm.integration.sglang.identity import weight_updates
+from ucm.integration.sglang.ticket import ticket_of
 from ucm.integration.sglang.ucm_direct_linker import UcmDirectLinker
 
 ONE_RANK = {"tp_rank": 0, "dp_rank": None, "attn_tp_rank": 0, "attn_cp_rank": 0, "attn_dp_rank": 0}
@@ -130,14 +132,15 @@ class Engine:
 
     def insert(self, ids, slots, known_tokens=0):
         key = RadixKey(array("q", ids))
-        self.tree.insert(InsertParams(key=key, value=slots, prev_prefix_len=known_tokens))
+        with self.linker.offers.on_behalf_of(ticket_of(self.request(())), 0):
+            self.tree.insert(InsertParams(key=key, value=slots, prev_prefix_len=known_tokens))
 
     def step(self):
         self.tree.check_hicache_events()
 
     def settle(self):
         """Step until SGLang has seen the end of every offload."""
-        self.linker.drain_offloads()
+        self.linker.cache.copies.drain()
         self.step()
         assert not self.tree.linker.pending_offloads
 
@@ -195,5 +198,5 @@ class Engine:
 
 def _forget_process_state():
     """The next engine is a new server, not a re-attach."""
-    identity.weight_updates.process.tracker = None
+    weight_updates.process.tracker = None
     startup._has_served = False

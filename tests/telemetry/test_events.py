@@ -7,8 +7,8 @@ import pytest
 
 from tests.support.logs import parse, unescape
 from ucm import logger
-from ucm.cache.rank_cache import Bypass
-from ucm.integration.sglang.matches import HEALTH_CHECK, report_match
+from ucm.cache.base import no_cache
+from ucm.integration.sglang.reports import HEALTH_CHECK, Reports
 from ucm.logger.logger import forget_repeats
 from ucm.ranks import Ranks
 from ucm.telemetry.events import Events
@@ -49,6 +49,10 @@ def events(is_designated=True):
     return Events(ranks, 16, unreported=(HEALTH_CHECK,))
 
 
+def report_match(events, wrapper, req):
+    Reports(no_cache(events), events).matched(wrapper, req)
+
+
 def wrapper(has_hit=True):
     return SimpleNamespace(has_hit=lambda rid: has_hit)
 
@@ -65,7 +69,7 @@ def test_no_field_is_read_when_disabled(lines, monkeypatch, level):
     req = Untouchable()
     for clock in ("time", "time_ns", "monotonic", "perf_counter"):
         monkeypatch.setattr(time, clock, req)
-    report_match(events(), Bypass(), req, req)
+    report_match(events(), req, req)
     events().load_queued(req, req)
     events().load_completed(req, req, req, req, req)
     monkeypatch.undo()
@@ -74,21 +78,21 @@ def test_no_field_is_read_when_disabled(lines, monkeypatch, level):
 
 def test_the_untouchable_request_is_read_when_enabled(lines):
     req = Untouchable()
-    report_match(events(), Bypass(), req, req)
+    report_match(events(), req, req)
     assert accesses(req)
 
 
 def test_only_the_designated_rank_reads_and_logs_a_match(lines):
     req = Untouchable()
-    report_match(events(is_designated=False), Bypass(), req, req)
+    report_match(events(is_designated=False), req, req)
     assert accesses(req) == [] and lines() == []
 
 
 def test_later_matches_are_debug_rematches(lines):
     req = request()
-    report_match(events(), Bypass(), wrapper(), req)
+    report_match(events(), wrapper(), req)
     req.output_ids = [1, 2, 3]
-    report_match(events(), Bypass(), wrapper(), req)
+    report_match(events(), wrapper(), req)
     first, second = lines()
     assert (first.tag, first.level, second.tag, second.level) == (
         *("CacheMatch", "I"),
@@ -100,12 +104,12 @@ def test_later_matches_are_debug_rematches(lines):
 
 def test_a_rematch_reads_only_its_mark_below_debug(lines):
     logger.configure("info")
-    report_match(events(), Bypass(), wrapper(), SimpleNamespace(_ucm_matched=True))
+    report_match(events(), wrapper(), SimpleNamespace(ucm_ticket=SimpleNamespace(is_reported=True)))
     assert lines() == []
 
 
 def test_a_host_hit_that_is_not_ours_is_not_external(lines):
-    report_match(events(), Bypass(), wrapper(has_hit=False), request())
+    report_match(events(), wrapper(has_hit=False), request())
     (match,) = lines()
     assert (match["hit_hbm_tokens"], match["hit_external_tokens"]) == (32, 0)
 
@@ -114,7 +118,7 @@ def test_a_prefetched_span_counts_only_while_it_is_on_the_device(lines):
     prefetching = SimpleNamespace(has_hit=lambda rid: False, load_mode="prefetch")
     for prefix_len in (96, 48, 16):
         req = request(prefix_len=prefix_len, storage_hit_start=32, storage_hit_length=64)
-        report_match(events(), Bypass(), prefetching, req)
+        report_match(events(), prefetching, req)
     hits = [(e["hit_hbm_tokens"], e["hit_external_tokens"]) for e in lines()]
     assert hits == [(32, 64), (32, 16), (16, 0)]
 
@@ -123,14 +127,14 @@ def test_drifted_fields_warn_once(lines):
     for _ in range(3):
         req = request()
         del req.origin_input_ids
-        report_match(events(), Bypass(), wrapper(), req)
+        report_match(events(), wrapper(), req)
     (warning,) = lines()
     assert warning.level == "W" and "origin_input_ids" in warning.message
 
 
 def test_health_checks_are_not_logged(lines):
     rid = "HEALTH_CHECK_1"
-    report_match(events(), Bypass(), wrapper(), request(rid))
+    report_match(events(), wrapper(), request(rid))
     events().looked_up(rid, 1, 1, 0.1)
     events().load_queued(rid, ["kv"])
     events().load_completed(rid, ONE_PAGE, 1, 0.0, 0.1)
@@ -139,7 +143,7 @@ def test_health_checks_are_not_logged(lines):
 
 def test_every_line_escapes_the_id(lines):
     rid = "x\n y=1"
-    report_match(events(), Bypass(), wrapper(), request(rid))
+    report_match(events(), wrapper(), request(rid))
     events().looked_up(rid, 1, 1, 0.1)
     events().load_queued(rid, ["kv"])
     events().load_completed(rid, ONE_PAGE, 1, 0.0, 0.1)

@@ -55,9 +55,9 @@ def run(probe: Callable[..., object], *arguments: object, timeout_s: float) -> A
 
 
 def sglang_features() -> dict[str, Any]:
-    from ucm.integration.sglang import compat
+    from ucm.integration.sglang import compat, hooks
 
-    return asdict(compat.report(check_features=True))
+    return asdict(compat.report(hooks.missing()))
 
 
 def copy_path(wanted: str, blocks: int | None, host_size: int = 0) -> dict[str, Any]:

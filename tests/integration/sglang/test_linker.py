@@ -8,12 +8,19 @@ import torch
 
 pytest.importorskip("sglang")
 
+from sglang.srt.mem_cache.base_prefix_cache import InsertParams
+from sglang.srt.mem_cache.radix_cache import RadixKey
+from sglang.srt.mem_cache.unified_cache import unified_cache_linker as linkers
+
 from tests.support import models
 from tests.support.engine import Engine
 from tests.support.logs import parse, wait_until
 from tests.support.server import Folders
 from ucm import logger
-from ucm.cache import offloads, stagings
+from ucm.cache import offloads
+from ucm.cache.base import Outcome
+from ucm.cache.fetch import TTL_S
+from ucm.integration.sglang.votes import AllReduceVote
 from ucm.store import Reservation, Shelf, admin
 from ucm.transfer import TransferError
 
@@ -109,7 +116,7 @@ def test_a_failed_copy_fails_its_batch_and_leaves_no_pin(engine, monkeypatch, ca
     req = engine.enqueue(ids, rid="r")
     engine.match(req)
     engine.queue_load(req)
-    monkeypatch.setattr(engine.linker.cache.copier, "load", lambda *_: 1 / 0)
+    monkeypatch.setattr(engine.linker.cache.copies.copier, "load", lambda *_: 1 / 0)
     assert engine.run_batch() == ["r"] and engine.pinned_pages == 0
     (failed,) = [e for e in parse(capsys.readouterr().out) if e.tag == "CacheLoad"]
     assert (failed.level, failed.kind, failed["reason"]) == ("E", "load_failed", "copy_error")
@@ -117,7 +124,7 @@ def test_a_failed_copy_fails_its_batch_and_leaves_no_pin(engine, monkeypatch, ca
 
 def test_acks_keep_their_order_when_jobs_fail_or_are_shed(engine, monkeypatch):
     monkeypatch.setattr(offloads, "MAX_QUEUED_JOBS", 3)
-    copier = engine.linker.cache.copier
+    copier = engine.linker.cache.copies.copier
     outcomes = iter([copier.offload, None, copier.offload])
 
     def offload(*args):
@@ -132,14 +139,14 @@ def test_acks_keep_their_order_when_jobs_fail_or_are_shed(engine, monkeypatch):
     assert len(engine.tree.linker.pending_offloads) == 4
     assert engine.linker.num_completed_offloads() == 0  # the fourth is shed, behind the others
     gate.opened.set()
-    engine.linker.drain_offloads()
+    engine.linker.cache.copies.drain()
     assert engine.linker.num_completed_offloads() == 4
     assert [engine.linker.pop_completed_offload() for _ in range(4)] == [True, False, True, False]
     assert engine.store.flush(60) and engine.store.stats()["host"].pages == 4
 
 
 def test_reset_waits_for_the_offload_that_reads_the_pool(engine, monkeypatch):
-    gate = Gate(monkeypatch, engine.linker.cache.copier, "offload")
+    gate = Gate(monkeypatch, engine.linker.cache.copies.copier, "offload")
     ids = models.prompt(160)
     kv = engine.compute(ids)
     assert gate.reached.wait(60)
@@ -176,9 +183,9 @@ def test_batches_overlap_and_name_their_parents(engine, monkeypatch):
 
 def test_restored_pages_are_not_copied_back(engine, monkeypatch):
     ids, _ = stored(engine)
-    monkeypatch.setattr(engine.linker.cache.copier, "offload", lambda *_: 1 / 0)
+    monkeypatch.setattr(engine.linker.cache.copies.copier, "offload", lambda *_: 1 / 0)
     engine.compute(ids)
-    engine.linker.drain_offloads()
+    engine.linker.cache.copies.drain()
     assert engine.linker.pop_completed_offload() is True
 
 
@@ -197,9 +204,27 @@ def test_an_offload_keeps_the_namespace_of_its_submission(engine, monkeypatch):
     assert torch.equal(engine.restore(ids), kv)
 
 
+def test_pages_that_enter_the_tree_for_no_request_are_not_stored(engine):
+    """SGLang has inserts of its own, whose pages may be those of a request that opted out."""
+    ids = models.prompt(160)
+    key = RadixKey(array("q", ids))
+    engine.tree.insert(InsertParams(key=key, value=engine.allocator.alloc(160)))
+    engine.flush()
+    assert engine.match(engine.enqueue(ids)) == 0
+
+
+def test_a_prompt_is_hashed_once_on_its_way_to_a_match(engine, monkeypatch):
+    ids, _ = stored(engine)
+    hashed, hash_pages = [], linkers.get_storage_hash_str
+    monkeypatch.setattr(
+        linkers, "get_storage_hash_str", lambda *a, **k: hashed.append(a) or hash_pages(*a, **k)
+    )
+    assert engine.match(engine.enqueue(ids)) == 160 and len(hashed) == 1
+
+
 def test_a_miss_or_a_ram_hit_is_not_held_and_takes_no_vote(engine, monkeypatch):
     ids, _ = stored(engine)
-    monkeypatch.setattr(engine.linker._opened.replica, "all_true", lambda votes: 1 / 0)
+    monkeypatch.setattr(engine.linker._opened.replica, "minimum", lambda votes: 1 / 0)
     for prompt in (ids, models.prompt(160)):
         assert engine.try_match(engine.enqueue(prompt))
         engine.step()
@@ -207,14 +232,15 @@ def test_a_miss_or_a_ram_hit_is_not_held_and_takes_no_vote(engine, monkeypatch):
 
 def test_ranks_vote_once_a_step_and_only_while_a_request_is_held(engine, monkeypatch):
     ballots = []
-    engine.linker._opened.replica.is_alone = False
-    monkeypatch.setattr(engine.linker._opened.replica, "minimum", lambda v: ballots.append(v) or v)
+    replica = engine.linker._opened.replica
+    engine.linker.admission.vote = AllReduceVote(engine.linker.cache, replica)
+    monkeypatch.setattr(replica, "minimum", lambda v: ballots.append(v) or v)
     engine.step()
     requests = [engine.enqueue(models.prompt(160)) for _ in range(24)]
     engine.step()
     assert all(engine.try_match(req) for req in requests)
     engine.step()
-    assert ballots == [[stagings.Progress.WHOLE] * 24]
+    assert ballots == [[Outcome.WHOLE] * 24]
     assert engine.try_match(engine.enqueue(models.prompt(160)))  # enqueued after the step's vote
 
 
@@ -238,18 +264,24 @@ def test_pages_that_left_the_device_while_the_request_waited_are_staged(engine):
     assert engine.match(req) == 160
 
 
-def test_the_pins_of_a_forgotten_request_expire(engine, monkeypatch):
-    monkeypatch.setattr(stagings, "TTL_S", 0.0)
+def test_the_pins_of_a_forgotten_request_expire(clock, engine):
     ids, _ = stored(engine)
     drop_from_ram(engine)
     engine.enqueue(ids)
     wait_until(lambda: engine.store.stats()["host"].pages == 10, "staging")
-    wait_until(lambda: engine.step() or engine.pinned_pages == 0, "the pins to expire", 20)
+    assert engine.pinned_pages > 0
+
+    def have_expired():
+        clock.advance(TTL_S)
+        engine.step()
+        return engine.pinned_pages == 0
+
+    wait_until(have_expired, "the pins to expire", 20)
 
 
-def test_waiting_requests_pin_only_their_share(new_engine, monkeypatch):
-    monkeypatch.setattr(stagings, "STAGING_SHARE", 0.025)
-    engine = new_engine()
+def test_waiting_requests_pin_only_their_share(engine):
+    budget, page_bytes = engine.store.pin_budget, 32 << 10
+    neighbours = budget.charge(budget.limit_bytes - 25 * page_bytes)
     prompts = [stored(engine)[0] for _ in range(8)]
     drop_from_ram(engine)
     requests = [engine.enqueue(ids) for ids in prompts]
@@ -258,13 +290,14 @@ def test_waiting_requests_pin_only_their_share(new_engine, monkeypatch):
         wait_until(lambda: engine.pinned_pages <= 30, "postponed stagings to let go", 20)
         engine.queue_load(req)
         assert engine.run_batch() == []
+    assert budget.used_bytes == neighbours.size_bytes
 
 
 def test_no_clock_is_read_for_a_lookup_below_debug(new_engine, monkeypatch):
     engine = new_engine(log_level="info", stage_timeout_ms=60_000)
     ids, _ = stored(engine)
     req = engine.enqueue(ids)
-    monkeypatch.setattr("ucm.cache.finder.time", None)
+    monkeypatch.setattr("ucm.cache.requests.time", None)
     assert engine.try_match(req) and req.host_hit_length == 160
     logger.configure("debug")
     assert engine.try_match(req) and req.host_hit_length == 0  # now the missing clock shows

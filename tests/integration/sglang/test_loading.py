@@ -18,8 +18,8 @@ from tests.support.server import Folders
 from ucm import logger
 from ucm.cache import preparation
 from ucm.config import read_settings
-from ucm.integration.sglang import loading, ucm_direct_linker
-from ucm.integration.sglang.layer_waits import unwaiting_reader
+from ucm.integration.sglang import startup, ucm_direct_linker
+from ucm.integration.sglang.loads import unwaiting_reader
 from ucm.transfer.native import NativeLoad
 
 GIB = 1 << 30
@@ -34,9 +34,9 @@ def folders():
 
 def load_weights(monkeypatch, folders, host_size, original):
     settings = read_settings({"host_path": str(folders.host), "host_size": host_size})
-    monkeypatch.setattr(loading, "_settings", lambda: settings)
+    monkeypatch.setattr(startup, "_early_settings", lambda: settings)
     runner = SimpleNamespace(device="cpu", gpu_id=None)
-    loading.load_weights(original, SimpleNamespace(tp_worker=SimpleNamespace(model_runner=runner)))
+    startup.load_weights(original, SimpleNamespace(tp_worker=SimpleNamespace(model_runner=runner)))
 
 
 def test_the_tier_is_created_while_the_weights_load(monkeypatch, folders):
@@ -50,7 +50,7 @@ def test_the_tier_is_created_while_the_weights_load(monkeypatch, folders):
 def test_the_pool_is_sized_without_the_memory_that_registering_takes(monkeypatch, folders):
     gpu, tier = FakeGpu(), Tier()
     monkeypatch.setattr("ucm.transfer.cuda.gpu.import_cupy", lambda _device: gpu.cupy)
-    monkeypatch.setattr(preparation, "create_tier_in_background", lambda _settings: None)
+    monkeypatch.setattr(startup, "create_tier_in_background", lambda _settings: None)
     load_weights(monkeypatch, folders, "512GiB", lambda _scheduler: None)
     assert GIB < DEVICE_BYTES - gpu.api.mem_get_info()[0] < 1.1 * GIB
     with closing(gpu.open([plain_pool(gpu.device).layout], tier.host, 4)) as copier:

@@ -9,7 +9,6 @@ from tests.support import models
 from ucm.integration.sglang.length_limit import length_limit
 from ucm.integration.sglang.pools.base import UnsupportedPool
 from ucm.integration.sglang.refusals import option_problem
-from ucm.integration.sglang.slot_state import captures
 
 
 @pytest.mark.parametrize(
@@ -22,19 +21,19 @@ def test_state_by_slot_that_is_not_restored(field, value):
 
 
 @pytest.mark.parametrize(
-    ("capturer", "options", "named"),
+    ("rows", "options", "named"),
     [
-        ("experts_capturer", {"pp_size": 2}, "routed-experts together with --pp-size"),
-        ("experts_capturer", {"disaggregation_mode": "decode"}, "with --disaggregation-mode"),
-        ("indexer_capturer", {"speculative_algorithm": "EAGLE"}, "topk together with --specul"),
+        ("routed_experts", {"pp_size": 2}, "routed-experts together with --pp-size"),
+        ("routed_experts", {"disaggregation_mode": "decode"}, "with --disaggregation-mode"),
+        ("indexer_topk", {"speculative_algorithm": "EAGLE"}, "topk together with --specul"),
     ],
 )
-def test_captured_rows_that_this_process_lacks(monkeypatch, capturer, options, named):
-    resources = {"experts_capturer": None, "indexer_capturer": None, capturer: object()}
-    monkeypatch.setattr(captures, "get_resources", lambda: SimpleNamespace(**resources))
+def test_captured_rows_that_this_process_lacks(rows, options, named):
     usual = {"pp_size": 1, "disaggregation_mode": "null", "speculative_algorithm": None}
-    with pytest.raises(UnsupportedPool, match=named):
-        captures.find_captures(SimpleNamespace(**usual | options), 16)
+    usual |= {"unified_cache_external_linker_config": None, "attn_dp_size": 1}
+    usual |= {f"enable_return_{rows}": True}
+    assert option_problem(SimpleNamespace(**usual)) is None
+    assert named in option_problem(SimpleNamespace(**usual | options))
 
 
 @pytest.mark.parametrize(

@@ -22,10 +22,14 @@ def test_a_step_takes_as_long_as_the_gpu_worked_on_it(monkeypatch, overlaps):
     for name in ("Event", "current_stream"):
         monkeypatch.setattr(torch.cuda, name, getattr(gpu.api, name))
     stream = gpu.forward_stream if overlaps else gpu.api.current_stream()
-    payoff = SimpleNamespace(prefilled=lambda chunks, seconds, _: timed.append((*chunks, seconds)))
-    steps = Steps(SimpleNamespace(payoff=payoff, stagings=SimpleNamespace()))
+    requests = SimpleNamespace(
+        prefilled=lambda chunks, seconds, _: timed.append((*chunks, seconds)),
+        watch_queue=lambda count: None,
+    )
+    steps = Steps(SimpleNamespace(requests=requests, is_open=True), None)
 
-    def forward(tokens):
+    def forward(_scheduler, batch):
+        tokens = batch.extend_lens[0]
         stream.enqueue(lambda: setattr(gpu, "clock_ms", gpu.clock_ms + tokens / 8))
 
     with get_context().override_server_args(disable_overlap_schedule=not overlaps):
@@ -37,7 +41,7 @@ def test_a_step_takes_as_long_as_the_gpu_worked_on_it(monkeypatch, overlaps):
                 hicache_consumer_index=-1,
                 device="cuda",
             )
-            steps.run(gpu, batch, lambda tokens=tokens: forward(tokens))
+            steps.run_batch(forward, gpu, batch)
     steps.report()
     assert timed == [] and gpu.synchronisations == 0
     stream.synchronize()  # All three steps run while the scheduler is away.

@@ -27,14 +27,11 @@ def register() -> None:
 
 def activate() -> None:
     """Patches the modules of SGLang that this process has loaded. Safe to call again."""
-    from ucm.integration.sglang import arguments, compat, patches
+    from ucm.integration.sglang import hooks
 
-    problem = compat.version_problem(compat.installed_version())
-    if problem is not None:
-        raise Refusal(problem)
-    arguments.install()
+    hooks.install(hooks.ARGUMENTS)
     scheduler = sys.modules.get(_SCHEDULER)
     if scheduler is not None and hasattr(scheduler, "run_scheduler_process"):
         # A scheduler gets here before it loads the model, so the weights can be fingerprinted
         # while they load.
-        patches.install()
+        hooks.install()

@@ -1,4 +1,4 @@
-"""Patches of SGLang's argument handling: select the linker, choose a page size, refuse early.
+"""The hooks of SGLang's argument handling: select the linker, choose a page size, refuse early.
 
 They run in the launching process, so that a refusal is one message and comes before the model
 loads.
@@ -13,23 +13,15 @@ from collections.abc import Callable
 from typing import Any
 
 from ucm.config import SettingsError, load_settings
-from ucm.integration.patching import wrap
 from ucm.integration.plugin import LINKER_CLASS, LINKER_MODULE, SWITCH, Refusal, is_switched_on
-from ucm.integration.sglang import compat, patches
+from ucm.integration.sglang import compat, hooks
 from ucm.integration.sglang.refusals import WITHOUT_UCM, names_ucm, option_problem
 
 DEFAULT_PAGE_SIZE = 64
 _PAGED_TREE_BACKENDS = ("flashinfer", "fa3", "triton")
 
 
-def install() -> None:
-    from sglang.srt.server_args import ServerArgs
-
-    wrap(ServerArgs, "resolve_once", _resolve_once)
-    wrap(ServerArgs, "check_server_args", _check_server_args)
-
-
-def _resolve_once(original: Callable[[Any], None], args: Any) -> None:
+def resolve_once(original: Callable[[Any], None], args: Any) -> None:
     if getattr(args, "_resolution_finished", False) or getattr(args, "_input_frozen", False):
         return original(args)
     if is_switched_on():
@@ -37,17 +29,14 @@ def _resolve_once(original: Callable[[Any], None], args: Any) -> None:
             setattr(args, field, value)
     if not names_ucm(args):
         return original(args)
-    from sglang.srt.arg_groups import hicache_hook, pipeline
-
     _refuse(option_problem(args))
     _check_settings(args)
-    wrap(pipeline, "_page_size_default", _page_size_default)
-    wrap(hicache_hook, "handle_hicache", _allow_stages)
+    hooks.install(hooks.RESOLUTION)
     original(args)
     _check_resolved(args)
 
 
-def _allow_stages(original: Callable[[Any], None], args: Any) -> None:
+def allow_stages(original: Callable[[Any], None], args: Any) -> None:
     """SGLang allows a pipeline only on a prefill server with the Mooncake linker.
 
     That linker's first stage looks up the pages of all stages. ucm's stages agree on a hit in a way
@@ -60,7 +49,7 @@ def _allow_stages(original: Callable[[Any], None], args: Any) -> None:
             raise
 
 
-def _check_server_args(original: Callable[[Any], None], args: Any) -> None:
+def check_server_args(original: Callable[[Any], None], args: Any) -> None:
     """Selects ucm in a script that resolved its arguments before SGLang loaded the plugins."""
     if is_switched_on() and not names_ucm(_resolved(args)):
         from sglang.srt.arg_groups.overrides import declare_resolution
@@ -112,7 +101,7 @@ def _check_settings(options: Any) -> None:
 def _check_resolved(args: Any) -> None:
     _refuse(option_problem(_resolved(args), given=args) or _pool_problem(_resolved(args)))
     # If patching fails in the launcher, the user sees one message instead of one from each rank.
-    patches.install()
+    hooks.install()
 
 
 def _resolved(args: Any) -> Any:
@@ -154,7 +143,7 @@ def _unknown_sparse_attention(view: Any) -> str | None:
     return None
 
 
-def _page_size_default(original: Callable[[Any], dict[str, Any]], view: Any) -> dict[str, Any]:
+def choose_page_size(original: Callable[[Any], dict[str, Any]], view: Any) -> dict[str, Any]:
     chosen = original(view)
     if names_ucm(view) and (chosen == {"page_size": 1} or _fell_back_to_triton(view)):
         wanted = view._server_args.page_size or DEFAULT_PAGE_SIZE

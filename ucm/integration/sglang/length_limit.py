@@ -8,7 +8,7 @@ SGLang's mark "stored" then means "made by the short table".
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 from sglang.srt.arg_groups.overrides import resolved_view
@@ -17,6 +17,7 @@ from sglang.srt.runtime_context import get_memory
 
 from ucm.identity.length_rule import LengthRule, length_rule
 from ucm.integration.sglang.pools.base import UnsupportedPool
+from ucm.integration.sglang.ticket import SglangTicket, ticket_of
 
 # These model classes run transformers' RoPE, or a copy of it.
 _GROWING_DYNAMIC_ROPE = ("Transformers", "Gemma3For")
@@ -29,8 +30,6 @@ class LengthLimit:
         self._lookahead = 1 + 3 * (options.speculative_num_draft_tokens or 0)
         # A decode server cannot know in which batch the prefill server ran a prompt.
         self._stores = options.disaggregation_mode != "decode"
-        self.inserting: Any = None  # the request whose KV is entering the tree
-        self.holds_back = False  # whether the nodes that SGLang offers now must not be stored
 
     def excludes(self, req: Any) -> bool:
         return bool(req.seqlen > self.rule.tokens)
@@ -44,35 +43,31 @@ class LengthLimit:
             return
         for req in batch.reqs:
             made = len(req.origin_input_ids) if req in decoding else req.prefix_len
-            req._ucm_short_tokens = min(made, self._short_tokens(req))
+            ticket = ticket_of(req)
+            ticket.short_tokens = min(made, self._short_tokens(ticket))
 
-    def insert(self, wrapper: Any, insert: Callable[[], Any]) -> Any:
-        """Called around each insert into the tree. It stores the short table's new nodes."""
-        self.holds_back = True
-        try:
-            result = insert()
-        finally:
-            self.holds_back = False
-        if self.inserting is not None and self._stores and result.last_device_node is not None:
-            path = _path(wrapper, result.last_device_node)
-            new = [node for node in path if node.path_end > result.prefix_len]
-            if new and self.is_fit(wrapper, new[0].parent_id):
-                short_tokens = self._short_tokens(self.inserting)
-                wrapper.offload_nodes([n.node_id for n in new if n.path_end <= short_tokens])
-        return result
+    def nodes_to_store(self, tree: Any, ticket: SglangTicket, inserted: Any) -> list[Any]:
+        """The nodes that the request's insert has added, as far as the short table made them."""
+        if not self._stores or inserted.last_device_node is None:
+            return []
+        path = _path(tree, inserted.last_device_node)
+        new = [node for node in path if node.path_end > inserted.prefix_len]
+        if not new or not self.is_fit(tree, new[0].parent_id):
+            return []
+        return [node.node_id for node in new if node.path_end <= self._short_tokens(ticket)]
 
-    def is_fit(self, wrapper: Any, node_id: Any) -> bool:
+    def is_fit(self, tree: Any, node_id: Any) -> bool:
         """Whether the short table made the whole prefix that ends with this node."""
         # SGLang has no transfers for a node that is stored or being stored.
-        transfers_of = wrapper.cache.tree_core.build_external_linker_offload_transfers
-        return all(transfers_of(node.node_id) is None for node in _path(wrapper, node_id))
+        transfers_of = tree.tree_core.build_external_linker_offload_transfers
+        return all(transfers_of(node.node_id) is None for node in _path(tree, node_id))
 
-    def _short_tokens(self, req: Any) -> int:
-        return getattr(req, "_ucm_short_tokens", self.rule.tokens)
+    def _short_tokens(self, ticket: SglangTicket) -> int:
+        return self.rule.tokens if ticket.short_tokens is None else ticket.short_tokens
 
 
-def _path(wrapper: Any, node_id: Any) -> Any:
-    return wrapper.cache.tree_core.collect_path_info([node_id])[0]
+def _path(tree: Any, node_id: Any) -> Any:
+    return tree.tree_core.collect_path_info([node_id])[0]
 
 
 def length_limit(server_args: Any, components: Collection[Any]) -> LengthLimit | None:

@@ -1,23 +1,35 @@
-"""Offers the store what SGLang's tree holds and would not offer again.
+"""Decides which nodes of SGLang's tree are offloaded, for which request, and acknowledges them.
+
+SGLang offers a node only while it inserts a request whose tokens pass through that node, and splits
+a node first if the request shares only its beginning. So an offload belongs to the request that is
+entering the tree, and without one nothing is stored. The nodes of a request that opts out stay
+unmarked, and are offered again only as part of a later request's own prefix.
 
 SGLang offers each node once. But the store may lose a prefix that the device keeps, and a node
 may gain a window or a recurrent state long after it was stored. So a request also offers the prefix
 that it found on the device, and the state at each point where it enters the tree. The offload
-worker copies only what no local tier has. What is offered depends on the tree alone, so it is the
-same on every rank.
+worker copies only what no local tier has.
+
+What is offered depends on the tree and the request alone, so it is the same on every rank.
 """
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from sglang.srt.mem_cache.unified_cache.unified_cache_linker import _PendingOffload
 
+from ucm.cache.base import Cache, Offload
+from ucm.integration.patching import Original
+from ucm.integration.sglang import legacy
 from ucm.integration.sglang.length_limit import LengthLimit
-from ucm.integration.sglang.pools.base import KV, STATE, WINDOW
+from ucm.integration.sglang.pools.base import KV, STATE, WINDOW, PoolSet
+from ucm.integration.sglang.reports import Reports
+from ucm.integration.sglang.ticket import SglangTicket, ticket_of
+from ucm.store import Label
 from ucm.telemetry.faults import contained
 
 
@@ -30,36 +42,144 @@ class Offer(NamedTuple):
     only_if_missing: bool = True
 
 
-def checkpoint(wrapper: Any, req: Any, limit: LengthLimit | None, insert: Callable[[], Any]) -> Any:
-    """Called around each step that puts a request's KV into the tree."""
-    is_first = not hasattr(req, "_ucm_offered_node")
-    _offer(wrapper, req, limit, with_head=is_first or req.finished())
-    if limit is not None:
-        limit.inserting = req
-    try:
-        result = insert()
-    finally:
-        if limit is not None:
-            limit.inserting = None
-    _offer(wrapper, req, limit, with_head=False)
-    return result
+class _Approved(list[Any]):
+    """Transfers that may be stored. SGLang hands this list on to the linker as it is."""
+
+    def __init__(self, transfers: Iterable[Any], label: Label, parent: str | None = None) -> None:
+        super().__init__(transfers)
+        self.label = label
+        self.parent = parent  # the key of the page before the first
 
 
-def _offer(wrapper: Any, req: Any, limit: LengthLimit | None, *, with_head: bool) -> None:
-    node = req.last_node
-    if not with_head and node == req._ucm_offered_node:
-        return
-    req._ucm_offered_node = node
-    # A streaming session has a stand-in for a node, and a decode server leaves the prompt's pages
-    # to the prefill server.
-    if not isinstance(node, int) or getattr(req, "linker_offload_skip_prefix_len", 0) > 0:
-        return
-    offers = _offers(wrapper, node, with_head)
-    if offers and (limit is None or limit.is_fit(wrapper, node)):
-        _submit(wrapper, node, offers)
+class _Author(NamedTuple):
+    ticket: SglangTicket
+    label: Label
 
 
-@contained("reading SGLang's tree", None)
+class Offers:
+    """A method that takes `original` is a hook. `wrapper` is SGLang's object around the linker."""
+
+    def __init__(
+        self, cache: Cache, pools: PoolSet, limit: LengthLimit | None, reports: Reports
+    ) -> None:
+        self._cache = cache
+        self._pools = pools
+        self._limit = limit
+        self._reports = reports
+        self._author: _Author | None = None
+        self._offloads: deque[Offload] = deque()  # in the order in which SGLang takes their ends
+
+    # A request enters the tree
+
+    @contextmanager
+    def on_behalf_of(self, ticket: SglangTicket, tokens: int) -> Iterator[None]:
+        """Meanwhile, whatever enters the tree is within the first `tokens` of this request."""
+        outer = self._author
+        self._author = _Author(ticket, ticket.label(tokens)) if ticket.wishes.store else None
+        try:
+            yield
+        finally:
+            self._author = outer
+
+    def checkpoint(self, original: Original, tree: Any, req: Any, *, up_to: int, **kw: Any) -> None:
+        original(tree, req, up_to=up_to, **kw)
+        ticket = ticket_of(req)
+        if ticket.wishes.label.keep_s and up_to >= ticket.prompt_tokens and not ticket.is_kept:
+            ticket.is_kept = True
+            self._keep_prompt(tree, req.last_node, ticket)
+        self._reports.trace_output(req, up_to)
+
+    def checkpoint_into_tree(
+        self, original: Original, tree: Any, req: Any, *, up_to: int, **kw: Any
+    ) -> None:
+        ticket = ticket_of(req)
+        with self.on_behalf_of(ticket, up_to):
+            self._offer_again(tree.linker, req, ticket.offered_node is None or req.finished())
+            original(tree, req, up_to=up_to, **kw)
+            self._offer_again(tree.linker, req, with_head=False)
+
+    def insert(self, original: Original, tree: Any, params: Any) -> Any:
+        """Under a length limit, only the insert's result tells which nodes may be stored."""
+        result = original(tree, params)
+        if self._limit is not None and (author := self._author) is not None:
+            for node_id in self._limit.nodes_to_store(tree, author.ticket, result):
+                transfers = tree.tree_core.build_external_linker_offload_transfers(node_id)
+                if transfers is not None:
+                    parent = legacy.parent_hash(tree, node_id)
+                    tree.linker._offload_node(node_id, _Approved(transfers, author.label, parent))
+        return result
+
+    def offload_node(self, original: Original, wrapper: Any, node_id: Any, transfers: Any) -> None:
+        if isinstance(transfers, _Approved):
+            original(wrapper, node_id, transfers)
+        elif self._limit is None and self._author is not None:
+            parent = legacy.parent_hash(wrapper.cache, node_id)
+            original(wrapper, node_id, _Approved(transfers, self._author.label, parent))
+
+    def _offer_again(self, wrapper: Any, req: Any, with_head: bool) -> None:
+        ticket, node, tree = ticket_of(req), req.last_node, wrapper.cache
+        if self._author is None or (not with_head and node == ticket.offered_node):
+            return
+        ticket.offered_node = node
+        # A streaming session has a stand-in for a node, and a decode server leaves the prompt's
+        # pages to the prefill server.
+        if not isinstance(node, int) or getattr(req, "linker_offload_skip_prefix_len", 0) > 0:
+            return
+        offers = _offers(wrapper, node, with_head)
+        is_fit = offers and (self._limit is None or self._limit.is_fit(tree, node))
+        if is_fit and self.submit(_Approved(offers, self._author.label)):
+            legacy.add_pending_offload(wrapper, node, tree.inc_lock_ref(node).to_dec_params())
+
+    @contained("keeping a prompt", None)
+    def _keep_prompt(self, tree: Any, node: Any, ticket: SglangTicket) -> None:
+        """Applies `keep_s` to the pages that were stored earlier, which no offload covers."""
+        if isinstance(node, int):  # A streaming session has a stand-in.
+            pages = ticket.prompt_tokens // tree.page_size
+            self._cache.requests.keep(ticket, _keys_up_to(tree, node)[:pages])
+
+    # The offloads under way
+
+    def submit(self, transfers: Sequence[Any]) -> bool:
+        """True owes SGLang one acknowledgement, even if the offload fails."""
+        if not isinstance(transfers, _Approved):
+            return False
+        runs = self._pools.runs(transfers, transfers.parent)
+        offload = self._cache.copies.offload(runs, transfers.label)
+        if offload is not None:
+            self._offloads.append(offload)
+        return offload is not None
+
+    def count_ended(self) -> int:
+        """How many offloads have ended, from the oldest up to the first that has not."""
+        for count, offload in enumerate(self._offloads):
+            if offload.is_stored is None:
+                return count
+        return len(self._offloads)
+
+    def pop_ended(self) -> bool:
+        """Whether the oldest offload stored all its pages."""
+        if self._offloads[0].is_stored is None:
+            self._cache.copies.drain()
+        return bool(self._offloads.popleft().is_stored)
+
+    def forget_ended(self) -> None:
+        self._offloads.clear()
+
+    def flush_cache(self, original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+        """Waits for the offloads first, because SGLang refuses a flush while any is under way."""
+        tree = scheduler.tree_cache
+        # In a pipeline the stages acknowledge offloads together, so waiting here would not help.
+        if tree.linker.pending_offloads and tree.pp_size == 1:
+            self._cache.copies.drain()
+            tree.check_hicache_events()
+        return original(scheduler, *args, **kwargs)
+
+
+def _keys_up_to(tree: Any, node: int) -> list[str]:
+    return tree.tree_core.get_prefix_hash_values(node) + tree.tree_core.get_hash_values(node)
+
+
+@contained("reading SGLang's tree", ())
 def _offers(wrapper: Any, node: int, with_head: bool) -> list[Offer]:
     tree = wrapper.cache
     if tree.get_last_hash_value(node) is None:
@@ -75,7 +195,7 @@ def _offers(wrapper: Any, node: int, with_head: bool) -> list[Offer]:
 
 
 def _head(tree: Any, node: int) -> Offer | None:
-    keys = tree.tree_core.get_prefix_hash_values(node) + tree.tree_core.get_hash_values(node)
+    keys = _keys_up_to(tree, node)
     slots = tree.path_device_indices(node)
     return Offer(KV, keys, slots) if len(slots) == len(keys) * tree.page_size else None
 
@@ -100,15 +220,3 @@ def _window(tree: Any, node: int, component: Any) -> Offer | None:
         if pages * page_size < step.path_end - step.path_start:
             break
     return Offer(WINDOW, keys, torch.cat(slots).long()) if keys else None
-
-
-def _submit(wrapper: Any, node: int, offers: Sequence[Offer]) -> None:
-    """Queue an offload that locks the node as SGLang's own do, but changes no node's mark."""
-    if not wrapper.cache_linker.offload(offers):
-        return
-    lock = wrapper.cache.inc_lock_ref(node).to_dec_params()
-    if hasattr(wrapper, "next_offload_seq"):
-        wrapper.pending_offloads.append(_PendingOffload(node, lock, [], time.perf_counter()))
-        wrapper.next_offload_seq += 1
-    else:  # SGLang 0.5.23
-        wrapper.pending_offloads.append(_PendingOffload(node, lock, []))

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import os
+import signal
+import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from sglang.srt.runtime_context import get_parallel
 
+from ucm.integration.plugin import Refusal
 from ucm.ranks import Ranks
 
 
@@ -77,3 +81,17 @@ class Replica:
         values = [None] * torch.distributed.get_world_size(self._group)
         torch.distributed.all_gather_object(values, value, self._group)
         return values
+
+    def stop(self, problem: str) -> NoReturn:
+        """Ends start-up with one message, and without hanging the launcher."""
+        refusal, parallel, ranks = Refusal(problem), get_parallel(), current_ranks()
+        has_siblings = parallel.dp_size > 1
+        if self.is_alone and not has_siblings:
+            raise refusal
+        if ranks.is_first_on_host if parallel.pp_size > 1 else ranks.is_first_in_replica_on_host:
+            print(refusal, file=sys.stderr, flush=True)
+        self.gather(None)  # The first rank to exit gets the others killed.
+        if has_siblings:
+            # The DP controller would wait for this replica for ever. SGLang reports a crash alike.
+            os.kill(os.getppid(), signal.SIGQUIT)
+        raise SystemExit(1)

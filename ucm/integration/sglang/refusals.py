@@ -87,6 +87,8 @@ def option_problem(options: Any, given: Any = None) -> str | None:
     """
     if (why_not := next(_pipeline_problems(options), None)) is not None:
         return f"--pp-size {why_not}. Drop the flag, or {WITHOUT_UCM}."
+    if (pair := next(_uncaptured_rows(options), None)) is not None:
+        return f"it cannot restore {pair}. Drop one of the two, or {WITHOUT_UCM}."
     is_decoding = getattr(options, "disaggregation_mode", None) == "decode"
     if is_decoding and not options.disaggregation_decode_enable_radix_cache:
         return (
@@ -119,6 +121,20 @@ def _pipeline_problems(options: Any) -> Iterator[str]:
         yield "cannot be used with both ucm and speculative decoding"
     if options.disaggregation_mode == "decode":
         yield "cannot be used with ucm on a decode server"
+
+
+def _uncaptured_rows(options: Any) -> Iterator[str]:
+    """With these pairs of flags, the captured rows of a prompt are not all in one table."""
+    for rows in ("routed_experts", "indexer_topk"):
+        if not getattr(options, f"enable_return_{rows}", False):
+            continue
+        flag = f"--enable-return-{rows.replace('_', '-')}"
+        if _is_parallel(options.pp_size):
+            yield f"{flag} together with --pp-size"
+        if options.disaggregation_mode == "decode":
+            yield f"{flag} together with --disaggregation-mode decode"
+        if rows == "indexer_topk" and options.speculative_algorithm:
+            yield f"{flag} together with --speculative-algorithm"  # Drafts are captured too.
 
 
 def names_ucm(options: Any) -> bool:

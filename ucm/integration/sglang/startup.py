@@ -1,38 +1,48 @@
-"""Opens what a linker needs, so that all ranks of a replica start, bypass or stop together."""
+"""Start-up, in its order: the weights load, SGLang makes its tree, and that opens the linker.
+
+All ranks of a replica start, bypass or stop together.
+"""
 
 from __future__ import annotations
 
+import secrets
 from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import torch
 from sglang.srt.arg_groups.overrides import resolved_view
 from sglang.srt.mem_cache.utils import get_hash_str
-from sglang.srt.runtime_context import get_parallel, get_serving
+from sglang.srt.runtime_context import get_memory, get_parallel, get_serving
 
-from ucm.cache.rank_cache import Bypass, Cache, RankCache
+from ucm.cache.base import (
+    Cache,
+    create_tier_in_background,
+    no_cache,
+    open_cache,
+    set_device_memory_aside,
+)
 from ucm.config import Settings, SettingsError, load_settings
+from ucm.integration.patching import Original
 from ucm.integration.plugin import refuse_original_ucm
-from ucm.integration.sglang import compat, patches, tracing
-from ucm.integration.sglang.admission.base import Admission
-from ucm.integration.sglang.admission.blocking import BlockingAdmission
-from ucm.integration.sglang.admission.holding import HoldingAdmission
-from ucm.integration.sglang.identity import Identity, IdentityError
+from ucm.integration.sglang import compat, hooks
+from ucm.integration.sglang import events as kv_events
+from ucm.integration.sglang.captures import Captures, find_captures
+from ucm.integration.sglang.identity.identity import Identity
+from ucm.integration.sglang.legacy import BlockingVote
 from ucm.integration.sglang.length_limit import LengthLimit, length_limit
-from ucm.integration.sglang.matches import HEALTH_CHECK
-from ucm.integration.sglang.pipeline.admission import PipelineAdmission
-from ucm.integration.sglang.pipeline.stages import stage_ingredients, uneven_stages
 from ucm.integration.sglang.pools.base import PoolSet, UnsupportedPool
 from ucm.integration.sglang.pools.describe import describe_pools
 from ucm.integration.sglang.ranks import Replica, current_ranks
-from ucm.integration.sglang.refusals import option_problem
-from ucm.integration.sglang.slot_state.captures import Captures, find_captures
-from ucm.integration.sglang.stopping import stop_replica
+from ucm.integration.sglang.refusals import WITHOUT_UCM, names_ucm, option_problem
+from ucm.integration.sglang.reports import HEALTH_CHECK, Reports
+from ucm.integration.sglang.votes import AllReduceVote, AloneVote, PipelineVote, Vote
 from ucm.logger import init_logger
 from ucm.store import StoreError
 from ucm.telemetry.config_line import EngineFacts
 from ucm.telemetry.events import Events
+from ucm.telemetry.faults import contained
 from ucm.telemetry.metrics import RankMetrics
 from ucm.telemetry.trace import open_trace
 from ucm.transfer import TransferError
@@ -44,14 +54,54 @@ _has_served = False
 
 @dataclass(frozen=True)
 class Opened:
-    """Under UCM_ON_ERROR=bypass, `cache` is a `Bypass` on every rank if it failed on any."""
+    """Under UCM_ON_ERROR=bypass, `cache` is open on no rank if it failed on any."""
 
     pools: PoolSet
     identity: Identity
     replica: Replica
     cache: Cache
-    admission: Admission
-    length_limit: LengthLimit | None
+    vote: Vote
+    limit: LengthLimit | None
+    reports: Reports
+
+
+def load_weights(original: Original, scheduler: Any) -> None:
+    """Around the loading of the weights, after which SGLang sizes its pool."""
+    settings = _early_settings()
+    if settings is not None:
+        create_tier_in_background(settings)
+    original(scheduler)
+    if settings is not None:
+        runner = scheduler.tp_worker.model_runner
+        set_device_memory_aside(settings, torch.device(runner.device, runner.gpu_id))
+
+
+@contained("reading the settings early", None)
+def _early_settings() -> Settings | None:
+    options = get_memory()
+    if not names_ucm(options):
+        return None
+    try:
+        return load_settings(
+            options.unified_cache_external_linker_config.get("linker_extra_config")
+        )
+    except SettingsError:
+        return None  # The linker reads them again, and then stops all ranks together.
+
+
+def make_tree(original: Original, ctx: Any) -> Any:
+    """Stops start-up if SGLang picks another kind of cache, for which it silently has no linker."""
+    tree = original(ctx)
+    if not names_ucm(get_memory()):
+        return tree
+    if tree.disable or getattr(tree, "linker", None) is None:
+        Replica(ctx.params, all_stages=True).stop(
+            f"SGLang keeps no prefix cache that ucm can extend for this model (it chose "
+            f"{type(tree).__name__}{', disabled' if tree.disable else ''}). Change the flags "
+            f"that its log names, or {WITHOUT_UCM}."
+        )
+    kv_events.follow(tree)
+    return tree
 
 
 def open_all(
@@ -67,20 +117,15 @@ def open_all(
     problem = None
     try:
         settings = load_settings(extra_config)
-        captures = find_captures(resolved_view(server_args), params.page_size)
+        captures = find_captures(params.page_size)
         pools = captures.added_to(describe_pools(params, components))
         limit = length_limit(server_args, components)
     except (SettingsError, UnsupportedPool) as error:
         problem = str(error)
     _stop_on_any(problem, replica)
-    _stop_on_any(uneven_stages(pools, replica), replica)
-    ingredients = pools.ingredients | stage_ingredients(params)
-    ingredients |= limit.rule.ingredients if limit else {}
-    try:
-        identity = Identity(server_args, params, settings, ingredients)
-    except IdentityError as error:
-        problem = str(error)
-    _stop_on_any(problem, replica)
+    _stop_on_any(_uneven_stages(pools, replica), replica)
+    ingredients = pools.ingredients | (limit.rule.ingredients if limit else {})
+    identity = Identity(server_args, params, settings, ingredients)
     ranks = current_ranks()
     metrics = None
     if params.enable_metrics:
@@ -88,30 +133,45 @@ def open_all(
         metrics = RankMetrics(ranks.labels(), ranks.is_designated, model_name=model_name)
     events = Events(ranks, params.page_size, metrics, unreported=(HEALTH_CHECK,))
     try:
-        cache = _open_cache(settings, pools, captures, identity, events, forward_stream, replica)
+        cache = _open_cache(settings, pools, captures, identity, events, forward_stream, params)
     except BaseException:
         identity.close()
         raise
     identity.before_weights_change = cache.leave_namespace
-    admission = _choose_admission(cache, pools, replica, events)
-    cache.announce(_engine_facts(server_args, pools))
+    vote = _choose_vote(cache, replica)
+    cache.start(_engine_facts(server_args, pools))
     if limit is not None and ranks.is_first_on_host:
         logger.warning_once(limit.rule.notice)
-    tracing.trace_to(open_trace(settings, ranks, params.page_size, server_args.model_path))
+    trace = open_trace(settings, ranks, params.page_size, server_args.model_path)
     _has_served = True
-    return Opened(pools, identity, replica, cache, admission, limit)
+    return Opened(pools, identity, replica, cache, vote, limit, Reports(cache, events, trace))
 
 
 def _check_engine(server_args: Any, replica: Replica) -> None:
     """The plugin has usually checked all this, but SGLang's flags select ucm without the plugin."""
     refuse_original_ucm()
-    report = compat.report(check_features=True)
+    report = compat.report(hooks.missing())
     _stop_on_any(report.problem or option_problem(resolved_view(server_args)), replica)
     if report.warning is not None and current_ranks().is_first_on_host:
         logger.warning_once(report.warning)
-    patches.install()
+    hooks.install()
     # SGLang compiles its page hasher on first use, which must not be a request's.
     get_hash_str(array("q", [0]), None, page_size=1)
+
+
+def _uneven_stages(pools: PoolSet, pipeline: Replica) -> str | None:
+    """Why the pipeline cannot start, if a stage lacks a kind of pool. Every rank must call it.
+
+    SGLang handles a window differently on a stage that stores none, so the stages would disagree.
+    """
+    kinds = pipeline.gather(frozenset(pool.source for pool in pools.pools))
+    if len(set(kinds)) == 1:
+        return None
+    lacking = min(frozenset.union(*kinds) - frozenset.intersection(*kinds))
+    return (
+        f"one pipeline stage has no layer of the kind {lacking!r}, while another has. Give every "
+        "stage a layer of each kind, with a smaller --pp-size or with SGLANG_PP_LAYER_PARTITION."
+    )
 
 
 def _open_cache(
@@ -121,21 +181,22 @@ def _open_cache(
     identity: Identity,
     events: Events,
     forward_stream: Any,
-    replica: Replica,
+    params: Any,
 ) -> Cache:
-    cache: Cache = Bypass()
-    problem = None
     if settings.only_traces:
-        return Bypass("uncacheable")
+        return no_cache(events, "uncacheable")
+    cache, problem, replica = no_cache(events), None, Replica(params, all_stages=True)
+    replica_id = Replica(params).gather(secrets.randbits(32))[0]
     try:
-        cache = RankCache(
+        cache = open_cache(
             settings,
             pools.pools,
             pools.num_layers,
             lambda: identity.namespace,
             events,
-            forward_stream,
-            captures.open_copier,
+            replica_id=replica_id,
+            forward_stream=forward_stream,
+            open_copier=captures.open_copier,
         )
     except (StoreError, TransferError) as error:
         problem = str(error)
@@ -151,18 +212,18 @@ def _open_cache(
             _stop(f"{problem} To serve uncached instead, set UCM_ON_ERROR=bypass.", replica)
     if events.ranks.is_designated:
         logger.error("Serving without ucm's cache, as UCM_ON_ERROR=bypass: %s", failures[0][0])
-    return Bypass()
+    return no_cache(events)
 
 
-def _choose_admission(cache: Cache, pools: PoolSet, replica: Replica, events: Events) -> Admission:
+def _choose_vote(cache: Cache, replica: Replica) -> Vote:
     """Every rank of the replica chooses the same kind."""
     if not compat.can_hold_requests():
-        return BlockingAdmission(cache, replica, events)
-    if isinstance(cache, RankCache) and get_parallel().pp_size > 1:
-        return PipelineAdmission(cache, pools, replica, events)
-    if isinstance(cache, RankCache) and any(replica.gather(cache.has_lower_tiers)):
-        return HoldingAdmission(cache, pools, replica, events)
-    return Admission(cache, replica, events)
+        return BlockingVote(cache, replica)
+    if cache.is_open and get_parallel().pp_size > 1:
+        return PipelineVote(cache, replica)
+    if any(replica.gather(cache.requests.has_lower_tiers)):
+        return (AloneVote if replica.is_alone else AllReduceVote)(cache, replica)
+    return Vote(cache, replica)
 
 
 def _engine_facts(server_args: Any, pools: PoolSet) -> EngineFacts:
@@ -188,4 +249,4 @@ def _stop(problem: str, replica: Replica) -> NoReturn:
     if _has_served:
         # SGLang answers a failed re-attach with this message, and goes on serving.
         raise RuntimeError(problem)
-    stop_replica(problem, replica)
+    replica.stop(problem)

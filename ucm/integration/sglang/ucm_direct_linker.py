@@ -1,12 +1,15 @@
-"""The linker that SGLang drives. It turns SGLang's calls into those of a `RankCache`.
+"""The linker that SGLang drives. It turns SGLang's calls into those of a `Cache`.
 
 Every call arrives on the scheduler thread. `load`, `offload` and `cancel_queued_load` must answer
 alike on every rank, or the ranks deadlock. So one rank's trouble may show only in the answers that
 SGLang combines across ranks: a shorter lookup, a failed batch or an offload that was not stored.
+
+What SGLang does not tell a linker arrives through the patches of `hooks.py`.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -14,16 +17,15 @@ from typing import Any
 from sglang.srt.arg_groups.overrides import resolved_view
 from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinker
 
-from ucm.cache.loads import RequestLoad
-from ucm.cache.rank_cache import Bypass, RankCache
-from ucm.cache.shelves import Prefix
+from ucm.cache.base import RequestLoad
+from ucm.integration.patching import Original
 from ucm.integration.sglang import startup
-from ucm.integration.sglang.batches import Batches
-from ucm.integration.sglang.counter import LayerCounter
-from ucm.integration.sglang.layer_waits import unwaiting_reader
+from ucm.integration.sglang.admission import Admission
+from ucm.integration.sglang.loads import Batches, LayerCounter, unwaiting_reader
+from ucm.integration.sglang.offers import Offers
 from ucm.integration.sglang.ranks import current_ranks
+from ucm.integration.sglang.resume_points import ResumePoints
 from ucm.integration.sglang.steps import Steps
-from ucm.integration.sglang.wishes import NO_WISHES
 from ucm.logger import init_logger
 
 logger = init_logger(__name__)
@@ -44,23 +46,22 @@ class UcmDirectLinker(UnifiedCacheLinker):
         opened = self._opened = startup.open_all(
             server_args, params, components, extra_config, forward_stream
         )
+        cache, pools, limit, reports = opened.cache, opened.pools, opened.limit, opened.reports
         self._is_closed = False
-        self._pools = opened.pools
-        self.cache = opened.cache
-        self.admission = opened.admission
-        self.steps = Steps(self.cache) if isinstance(self.cache, RankCache) else None
-        self.length_limit = opened.length_limit
+        self.cache = cache
+
+        # The hooks call these four.
+        self.resume_points = ResumePoints(cache)
+        self.admission = Admission(cache, pools, opened.vote, limit, self.resume_points, reports)
+        self.offers = Offers(cache, pools, limit, reports)
+        self.steps = Steps(cache, limit)
 
         # SGLang reads these three.
         self.forward_stream = forward_stream
-        self.pools = opened.pools.linker_pools
-        self.layer_done_counter = LayerCounter(opened.pools.num_layers)
-        # SGLang does not pass these three, so `patches.py` sets each before the call that needs it.
-        self.offload_parent: str | None = None
-        self.offload_wishes = NO_WISHES
-        self.prefetch_rid = ""
+        self.pools = pools.linker_pools
+        self.layer_done_counter = LayerCounter(pools.num_layers)
 
-        opened.pools.bind_counter(self.layer_done_counter)
+        pools.bind_counter(self.layer_done_counter)
         reader = unwaiting_reader(resolved_view(server_args))
         if reader is not None and current_ranks().is_first_on_host:
             logger.info(
@@ -68,25 +69,27 @@ class UcmDirectLinker(UnifiedCacheLinker):
                 "without waiting for its layer",
                 reader,
             )
-        self._batches = Batches(self.cache, self.layer_done_counter, layer_wise=reader is None)
+        self._batches = Batches(cache, self.layer_done_counter, layer_wise=reader is None)
 
-    def step(self) -> None:
-        """Called once a scheduler step, before admission."""
+    def step(self, original: Original, tree: Any) -> None:
+        """Around SGLang's check for finished offloads, once a step and before any admission."""
         self._batches.poll_prefetches()
-        if self.steps is not None:
-            self.steps.report()
-        self.cache.step()
-        self.admission.step()
+        self.steps.report()
+        self.cache.copies.poll()
+        self.cache.requests.step()
+        original(tree)
+        self.admission.step(tree.linker)
 
     def lookup(self, rid: str, transfers: Sequence[Any]) -> list[int]:
-        prefix = self._prefix(rid, transfers)
-        self.admission.before_lookup(rid, prefix)
-        return self.cache.lookup(rid, prefix) or []
+        if (sought := self.admission.sought(rid, transfers)) is None:
+            return []
+        self.admission.vote.before_lookup(*sought)
+        return self.cache.requests.lookup(*sought)
 
     def submit_lookup(
         self, rid: str, transfers: Sequence[Any], peer_hint: str | None = None
     ) -> Future[list[int]]:
-        """The future is resolved at once, because staging has run in the background already."""
+        """The future is resolved at once, because the pages have been read in the background."""
         future: Future[list[int]] = Future()
         future.set_result(self.lookup(rid, transfers))
         return future
@@ -99,23 +102,32 @@ class UcmDirectLinker(UnifiedCacheLinker):
         self._batches.queue(request or RequestLoad(rid, failure="pages_lost"))
         return True
 
-    def prefetch(self, transfers: Sequence[Any]) -> Future[bool] | None:
-        request = self._prepare_load(self.prefetch_rid, transfers)
+    def start_prefetch(
+        self,
+        original: Original,
+        wrapper: Any,
+        request: Any,
+        state: Any,
+        pages: int,
+        restorable: Any,
+        submit: Any = None,
+    ) -> None:
+        """SGLang's own call of `prefetch` would not say whose pages they are."""
+        submit = functools.partial(self._prefetch, request.rid)
+        original(wrapper, request, state, pages, restorable, submit)
+
+    def _prefetch(self, rid: str, transfers: Sequence[Any]) -> Future[bool] | None:
+        request = self._prepare_load(rid, transfers)
         return None if request is None else self._batches.prefetch(request)
 
-    def _prefix(self, rid: str, transfers: Sequence[Any]) -> Prefix:
-        prefix = self._pools.prefix(transfers)
-        self.admission.describe(rid, prefix)
-        return prefix
-
     def _prepare_load(self, rid: str, transfers: Sequence[Any]) -> RequestLoad | None:
-        prefix, runs = self._prefix(rid, transfers), self._pools.runs(transfers)
-        request = self.cache.prepare_load(rid, prefix, runs) if runs else None
+        sought, runs = self.admission.sought(rid, transfers), self._opened.pools.runs(transfers)
+        claim = self.cache.requests.claim(*sought) if sought and runs else None
         self.admission.release(rid)
-        return request
+        return None if claim is None else self.cache.copies.prepare(claim, runs)
 
     def start_layer_wise_loading(self) -> int:
-        self.admission.batches += 1
+        self.cache.requests.count_batch()
         return self._batches.start()
 
     def finish_layer_wise_loading(self, counter_index: int) -> bool:
@@ -125,35 +137,25 @@ class UcmDirectLinker(UnifiedCacheLinker):
         return self._batches.cancel(rid)
 
     def offload(self, transfers: Sequence[Any], session_id: str | None = None) -> bool:
-        parent, self.offload_parent = self.offload_parent, None
-        if not self.offload_wishes.store:
-            return False
-        runs = self._pools.runs(transfers, parent)
-        for run in runs:
-            run.label = self.offload_wishes.label
-        return self.cache.offload(runs)
+        return self.offers.submit(transfers)
 
     def num_completed_offloads(self) -> int:
-        return self.cache.completed_offloads()
+        return self.offers.count_ended()
 
     def pop_completed_offload(self) -> bool:
-        return self.cache.pop_offload()
-
-    def drain_offloads(self) -> None:
-        """Return when every offload can be acknowledged."""
-        self.cache.drain_offloads()
+        return self.offers.pop_ended()
 
     def reset(self) -> None:
         """Ends all I/O on the device. Stored pages stay, and offloads in flight are completed."""
         self._batches.reset()
-        self.cache.reset()
+        self.cache.leave_namespace()
+        self.offers.forget_ended()
 
     def close(self) -> None:
         if self._is_closed:
             return
         self._is_closed = True
         self.reset()
-        self._pools.unbind_counter()
+        self._opened.pools.unbind_counter()
         self._opened.identity.close()
-        cache, self.cache = self.cache, Bypass()
-        cache.close()
+        self.cache.close()

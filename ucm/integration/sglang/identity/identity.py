@@ -1,17 +1,26 @@
-"""A linker's view of the namespace."""
+"""A linker's view of the namespace.
+
+In a pipeline each stage has a namespace of its own. A stage's KV also depends on the weights of the
+stages before it, so all stages compare their fingerprints at start-up. They cannot compare them
+while they serve, which is why their pages are private after a weight update.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
 from ucm.config import Settings
-from ucm.identity.fingerprint import Evidence, vouched
+from ucm.identity.fingerprint import Evidence, Unnamed, vouched
 from ucm.identity.ingredients import dtype_name, from_config, model_label
 from ucm.identity.memo import memo_folder
 from ucm.identity.namespace import Namespace
 from ucm.identity.tracker import Tracker
+from ucm.integration.sglang import legacy
 from ucm.integration.sglang.identity import ingredients, weight_updates
 from ucm.integration.sglang.identity.sources import Sources
+from ucm.integration.sglang.ranks import Replica, current_ranks
+
+_STAGE_DOUBT = "a pipeline's stage cannot tell whether the earlier stages were updated too"
 
 
 class Identity:
@@ -24,7 +33,6 @@ class Identity:
     def __init__(
         self, server_args: Any, params: Any, settings: Settings, pool_ingredients: Mapping[str, str]
     ) -> None:
-        weight_updates.install_hooks()
         # Called on the scheduler thread before weights change or device memory is released. It
         # must wait for the offloads in flight, and drop the hits promised under the old namespace.
         self.before_weights_change: Callable[[], object] = lambda: None
@@ -50,21 +58,42 @@ class Identity:
 def _start_tracker(
     server_args: Any, params: Any, settings: Settings, pool_ingredients: Mapping[str, str]
 ) -> Tracker:
-    from ucm.integration.sglang.pipeline import stages
-    from ucm.integration.sglang.ranks import Replica, current_ranks
-
     kv_dtype = params.token_to_kv_pool_allocator.get_kvcache().dtype
     model, fixed, evidence = describe_engine(server_args, settings, params.page_size, kv_dtype)
-    for name, value in pool_ingredients.items():
+    for name, value in {**pool_ingredients, **_stage_ingredients(params)}.items():
         clashes = name in evidence or fixed.get(name, value) != value
         fixed[f"pool_{name}" if clashes else name] = value
     logs = current_ranks().is_designated
     trust = settings.trust_weight_version
     doubt = ""
     if params.pp_size > 1:
-        evidence = stages.shared_evidence(evidence, params)
-        logs, trust, doubt = current_ranks().is_first_in_replica_on_host, False, stages.UPDATE_DOUBT
+        evidence = _shared_evidence(evidence, params)
+        logs, trust, doubt = current_ranks().is_first_in_replica_on_host, False, _STAGE_DOUBT
     return Tracker(Replica(params), logs, model, fixed, evidence, trust, _served_name(), doubt)
+
+
+def _stage_ingredients(params: Any) -> dict[str, str]:
+    if params.pp_size == 1:
+        return {}
+    from sglang.srt.distributed.utils import get_pp_indices
+    from sglang.srt.runtime_context import process_model_config
+
+    layers = process_model_config().num_hidden_layers
+    first, end = get_pp_indices(layers, params.pp_rank, params.pp_size)
+    return {"layers": f"{first}-{end - 1}"}
+
+
+def _shared_evidence(evidence: Mapping[str, Evidence], params: Any) -> dict[str, Evidence]:
+    """Waits for the fingerprints and keeps those on which all stages agree. Every rank calls it."""
+    while not Evidence(list(evidence.values())).wait(60.0):
+        pass
+    values = {name: item.value() for name, item in evidence.items()}
+    views = Replica(params, all_stages=True).gather(values)
+    shared = dict(evidence)
+    for name, (value, doubt) in values.items():
+        if not doubt and any(view.get(name) != (value, "") for view in views):
+            shared[name] = Evidence([Unnamed("the pipeline's stages did not load the same files")])
+    return shared
 
 
 def _served_name() -> str:
@@ -106,10 +135,7 @@ def describe_engine(
 def _startup_evidence(
     args: Mapping[str, Any], base_path: str, settings: Settings
 ) -> dict[str, Evidence]:
-    from sglang.srt.model_loader import loader
-
-    # What the loader read before our hooks were in place. 0.5.23 keeps no such list.
-    read = [base_path, *(path for path, _ in getattr(loader, "_checkpoint_files", ()))]
+    read = [base_path, *legacy.checkpoints_read()]  # perhaps before our hooks were in place
     process = weight_updates.process
     process.memo_folder = memo_folder(settings)
     sources, process.sources = process.sources or Sources(process.memo_folder), None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ucm.cache.parts import WHOLE, Topology
+from ucm.cache.base import WHOLE, Topology
 from ucm.identity.namespace import digest
 from ucm.integration.sglang.pools.base import FIRST_LAYER, KV, WINDOW, UnsupportedPool, sglang_class
 from ucm.integration.sglang.pools.region import Region, check_covered, dtype_name

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ucm.cache.pools import PageRun, Pool
-from ucm.cache.shelves import Prefix
+from ucm.cache.base import PageRun, Pool, Prefix
 from ucm.telemetry.faults import report_fault
 
 # The names of SGLang's transfers. Each has its own slots, keys and hit policy.

@@ -8,7 +8,7 @@ from typing import Any
 
 from sglang.srt import runtime_context
 
-from ucm.cache.parts import Topology
+from ucm.cache.base import Topology
 from ucm.integration.sglang.pools.attention import (
     Place,
     attention_regions,

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ucm.cache.parts import Topology
+from ucm.cache.base import Topology
 from ucm.integration.sglang.pools.base import FIRST_LAYER, STATE, UnsupportedPool, sglang_class
 from ucm.integration.sglang.pools.region import Region, dtype_name
 

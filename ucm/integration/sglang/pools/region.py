@@ -9,8 +9,7 @@ from typing import Any
 import torch
 import xxhash
 
-from ucm.cache.parts import WHOLE, Split
-from ucm.cache.pools import Pool
+from ucm.cache.base import WHOLE, Pool, Split
 from ucm.integration.sglang.pools.base import KV, STATE, UnsupportedPool
 from ucm.store.options import PageFormat
 from ucm.transfer.layout import Buffer, PoolLayout

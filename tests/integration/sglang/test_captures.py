@@ -9,11 +9,13 @@ pytest.importorskip("sglang")
 
 from sglang.srt.state_capturer.base import BaseTopkCapturer
 
-from ucm.integration.sglang.slot_state.table import Table
+from ucm.integration.sglang import hooks
+from ucm.integration.sglang.captures import table_of
 
 
 @pytest.fixture
 def capturer():
+    hooks.install()
     made = BaseTopkCapturer(8, 8, 1, 1, "cpu", "rows", True, allocate_host_cache=False)
     made.host_cache = SimpleNamespace(buffer=torch.zeros(8, 1, 1, dtype=torch.int32))
     return made
@@ -30,7 +32,7 @@ def read(table, slots):
 
 
 def test_a_read_includes_the_rows_that_sglang_has_yet_to_write(capturer):
-    table = Table.of(capturer.host_cache)
+    table = table_of(capturer.host_cache)
     forward(capturer, [1, 2], [11, 12]).finalize()
     forward(capturer, [5, 3, 7], [15, 13, 17])
     forward(capturer, [5], [25])
@@ -38,7 +40,7 @@ def test_a_read_includes_the_rows_that_sglang_has_yet_to_write(capturer):
 
 
 def test_restored_rows_outlast_a_late_write_to_their_slots(capturer):
-    table = Table.of(capturer.host_cache)
+    table = table_of(capturer.host_cache)
     forward(capturer, [0], [0])  # An idle pass, which is never written.
     finished_request = forward(capturer, [1, 2], [11, 12])
     table.restore(torch.tensor([2, 3]), torch.tensor([22, 23], dtype=torch.int32)[:, None, None])

@@ -1,1 +1,0 @@
-"""Pipeline parallelism. docs/internals/pipeline.md explains how the stages stay in step."""
