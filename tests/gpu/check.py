@@ -169,14 +169,18 @@ def main(arguments=None):
     stamp = make_stamp(options.rehearse)
     for folder in (options.results, options.ssd):
         folder.mkdir(parents=True, exist_ok=True)
+    print(f"Results and logs go to {options.results}", flush=True)
     asked = {choice.partition("/")[0] for choice in options.only} or STEPS
     for step in filter(asked.__contains__, STEPS):
         left_s = deadline_s - time.monotonic()
         if left_s > STOP_LIMIT_S:
             run_step(options, step, stamp, min(STEP_LIMIT_S, left_s))
     summary = Summary([StepResults.read(options.results, step, stamp) for step in STEPS])
-    print("", *summary.lines(), f"Results and logs are in {options.results}", sep="\n")
-    return EXIT_STATUS[summary.status(options.only)]
+    print("", *summary.lines(), sep="\n")
+    status = summary.status(options.only)
+    if options.only:
+        print(f"The steps that were asked for: {status}")
+    return EXIT_STATUS[status]
 
 
 if __name__ == "__main__":
