@@ -1,0 +1,113 @@
+"""What must hold. Each rule compares the real fleet with the model, and is given the `Run`.
+
+Where ucm promises something "soon", a rule waits for it. So a slow machine cannot fail a test.
+"""
+
+import itertools
+import time
+
+from tests.simulation.model import CONVERSATIONS, Prompt
+from tests.simulation.pages import pages_in
+from ucm.store import admin
+
+AFTER_EACH_STEP, AT_REST = [], []
+PATIENCE_S = 30
+_UNUSED_CONVERSATIONS = itertools.count(CONVERSATIONS)
+
+
+def after_each_step(rule):
+    AFTER_EACH_STEP.append(rule)
+    return rule
+
+
+def at_rest(rule):
+    """For a rule that holds once no tier has a fault and no request is left."""
+    AT_REST.append(rule)
+    return rule
+
+
+def soon(run, problem):
+    """Lets the servers take steps until `problem` returns nothing."""
+    deadline = time.monotonic() + PATIENCE_S
+    while found := problem():
+        assert time.monotonic() < deadline, found
+        time.sleep(0.005)
+        for server in run.fleet.servers:
+            server.call("step")
+
+
+def check_hit(run, prompt, hit):
+    """Each action that learns of a hit calls this."""
+    longest = run.model.longest_hit(prompt)
+    assert hit <= longest, f"{prompt} hits {hit} pages, but only {longest} may still be stored"
+
+
+@after_each_step
+def only_requests_pin_pages_and_within_their_share(run):
+    def problem():
+        for host in run.fleet.hosts:
+            pinned, ram_pages = host.servers[0].call("ram")
+            if pinned > (most := run.model.most_pinned(host, ram_pages)):
+                return f"host {host} has {pinned} of {ram_pages} pages pinned, and may have {most}"
+
+    # Pages on their way to or from a tier are pinned too, for as long as that tier holds them up.
+    if not any(
+        tier.fault and tier.fault.startswith(("stalled", "slow")) for tier in run.fleet.tiers
+    ):
+        soon(run, problem)
+
+
+@at_rest
+def no_file_holds_what_is_gone(run):
+    model, remote = run.model, run.fleet.remote
+    folders = [folder for host in run.fleet.hosts for folder in (host.ram, host.ssd)]
+    folders += [remote.path] if remote else []
+
+    def problem():
+        for folder in folders:
+            if left := pages_in(folder) & (model.cleared | model.expired):
+                cleared, expired = sorted(left & model.cleared), sorted(left - model.cleared)
+                return f"{folder} holds the cleared pages {cleared} and the expired {expired}"
+
+    soon(run, problem)
+
+
+@after_each_step
+def every_page_has_a_tenant(run):
+    """`ucm clear --salt` would overlook one that has none."""
+    for host in run.fleet.hosts:
+        assert "unknown" not in [usage.tenant for usage in admin.status(host.options).tenants]
+
+
+@at_rest
+def the_indexes_are_sound(run):
+    for host in run.fleet.hosts:
+        host.servers[0].call("check_integrity")
+
+
+@at_rest
+def every_tier_gives_hits_again(run):
+    """The other rules would all hold for a cache that never hits."""
+    [home, *others] = run.fleet.hosts
+    patient, writer, split = home.servers
+
+    def serve(server, prompt):
+        server.call("arrive", "fresh", prompt, 0)
+        server.call("wait", "fresh", prompt, PATIENCE_S)
+        hit, tiers = server.call("admit", "fresh", prompt)
+        wrong = server.call("load", "fresh", prompt.pages[:hit]) if hit else set()
+        assert not wrong, f"the pages {wrong} were loaded with wrong bytes"
+        server.call("offload", "fresh", prompt, hit)
+        return tiers if wrong is not None else None
+
+    def problem():
+        prompt = Prompt("ann", next(_UNUSED_CONVERSATIONS), 4)
+        serve(writer, prompt)
+        run.fleet.settle()
+        found = [serve(split, prompt)]
+        admin.clear(home.options, ["host"], wait_s=0)
+        found += [serve(patient, prompt), *(serve(host.servers[0], prompt) for host in others)]
+        if found != [(4, 0, 0), (0, 4, 0), (0, 0, 4)][: len(found)]:
+            return f"a new prompt gives {found} from RAM, the SSD and the remote"
+
+    soon(run, problem)
