@@ -97,7 +97,7 @@ def test_spoiled_bytes_change_the_output(server):
 @on("vllm_tp2")
 def test_the_audit_turns_a_wrong_copy_into_a_recomputation(server):
     spoil_copy = """
-    copier = connector.ucm_worker.cache.copier
+    copier = connector.ucm_worker.cache.copies.copier
 
     def spoil(moves, fence, load=copier.load):
         started = load(moves, fence)
@@ -226,7 +226,7 @@ def test_no_exception_of_the_store_reaches_a_request(server):
     owner, name = PATH.split(".")
     patch(getattr(ucm.store, owner), name, fail)
     """
-    in_scheduler = ["Store.stage", "Store.lookup", "Shelf.locate", "Hit.mark_used"]
+    in_scheduler = ["Store.fetch", "Store.lookup", "Shelf.locate", "Hit.mark_used"]
     in_workers = ["Store.lookup", "Shelf.reserve", "Reservation.commit"]
     for inject, paths in ((server.inject, in_scheduler), (server.inject_in_workers, in_workers)):
         for path in paths:

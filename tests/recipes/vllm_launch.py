@@ -217,15 +217,14 @@ def _assert_covered_once(config, groups, kernel_blocks):
     from vllm.v1.kv_cache_interface import MambaSpec, MLAAttentionSpec
     from vllm.v1.worker.utils import allocate_kv_cache
 
-    from ucm.cache.parts import Topology
+    from ucm.cache.base import Topology
     from ucm.integration.vllm import pools
-    from ucm.integration.vllm.layers import model_heads
 
     cache, ranks = get_kv_cache_config_from_groups(config, groups, 2), _ranks(config)
     layout = config.cache_config.get_resolved_kv_cache_layout()
     tensors = allocate_kv_cache(cache, torch.device("cpu"), layout, kernel_blocks)
     layers = config.compilation_config.static_forward_context
-    found = pools.describe_pools(cache, tensors, Topology(0, ranks), model_heads(layers))
+    found = pools.describe_pools(cache, tensors, Topology(0, ranks), pools.model_heads(layers))
     stored = {
         (table.group, buffer.view.data_ptr()): (buffer.view.numel(), table.format.parts)
         for pool, table in zip(found.pools, found.tables, strict=True)

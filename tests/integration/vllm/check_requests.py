@@ -6,6 +6,7 @@ import pytest
 from tests.integration.vllm.check_layouts import TOKENS, WINDOW, group, heads
 from tests.integration.vllm.check_layouts import settings as settings
 from tests.integration.vllm.rig import Engine
+from ucm.cache.base import CopyPath
 from ucm.integration.vllm import saves, worker
 from ucm.store import admin
 
@@ -27,7 +28,7 @@ def test_a_wish_to_keep_holds_only_for_the_prompt(settings, monkeypatch):
     monkeypatch.setattr(saves.Saves, "after_step", only_the_first_step)
     with Engine(PLAIN, settings) as engine:
         engine.compute(TOKENS[:192], ANSWER, {"keep_s": 3600})
-        host = engine.scheduler.finder.store.stats()["host"]
+        host = engine.scheduler.cache.store.stats()["host"]
         assert (host.pages, host.kept_bytes / host.used_bytes) == (18, pytest.approx(12 / 18))
 
 
@@ -47,7 +48,7 @@ def test_an_empty_step_waits_only_if_all_its_loads_are_brief(requests, are_await
         engine.compute(TOKENS)
         (rank,) = engine.ranks
         two_loads_bytes = 2 * 12 * 2 * heads().page_size_bytes  # 12 pages of 2 layers
-        rank.worker.handshake.load_bytes_per_s = two_loads_bytes / worker.BRIEF_LOAD_S
+        rank.worker.handshake.path = CopyPath(bytes_per_s=two_loads_bytes / worker.BRIEF_LOAD_S)
         plan = engine.plan_load(*[TOKENS] * requests)
         rank.worker.start_loads(plan)
         assert len(rank.worker.ended_loads()) == requests * are_awaited
@@ -58,7 +59,7 @@ def test_an_empty_step_never_waits_if_other_replicas_would_wait_for_it(settings)
     with Engine(PLAIN, settings, dp=2) as engine:
         engine.compute(TOKENS)
         (rank,), plan = engine.ranks, engine.plan_load(TOKENS)
-        rank.worker.handshake.load_bytes_per_s = float("inf")
+        rank.worker.handshake.path = CopyPath(bytes_per_s=float("inf"))
         waits = rank.gpu.synchronisations
         rank.worker.start_loads(plan)
         assert not rank.worker.ended_loads() and rank.gpu.synchronisations == waits
@@ -72,7 +73,7 @@ def test_a_hit_that_a_worker_finds_shorter_fails_and_leaves_no_pin(settings):
         engine.compute(TOKENS)
         plan = engine.plan_load(TOKENS)
         (load,), (rank,) = plan.loads, engine.ranks
-        load.prefix.keys = [*load.prefix.keys[:-1], b"a page that is gone"]
+        load.claim.prefix.keys = [*load.claim.prefix.keys[:-1], b"a page that is gone"]
         rank.worker.start_loads(plan)
         rank.gpu.api.synchronize()
         assert rank.worker.ended_loads() == {load.rid: False}
@@ -87,13 +88,13 @@ def test_the_scheduler_alone_publishes_the_rates_that_the_workers_measure(settin
         return {name: values for _, name, _, _, values in changes if name.endswith("per_second")}
 
     with Engine(PLAIN, settings) as engine:
-        (rank,), finder = engine.ranks, engine.scheduler.finder
+        (rank,), requests = engine.ranks, engine.scheduler.cache.requests
         plan = worker.Plan(prefills=[(512, 0)])
         rank.worker.start_loads(plan)
         rank.worker.start_saves(plan)
-        rank.worker.cache.payoff.copied(10**12, 1.0)
+        rank.worker.cache.copies.payoff.copied(10**12, 1.0)
         engine.scheduler.acknowledge(rank.worker.acks())
-        assert finder.payoff.copy_page_s == 1e-12
+        assert requests.payoff.copy_page_s == 1e-12
     assert rates(engine.recorder)["prefill_tokens_per_second"][0] > 0
     assert rates(rank.recorder) == {}
 

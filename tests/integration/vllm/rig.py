@@ -22,8 +22,8 @@ from vllm.v1.worker.utils import allocate_kv_cache
 
 from tests.support.fake_gpu import FakeGpu
 from ucm.identity import Namespace
-from ucm.integration.vllm import startup, worker
-from ucm.integration.vllm.adapters import NO_ADAPTER
+from ucm.integration.vllm import ucm_connector, worker
+from ucm.integration.vllm.identity import NO_ADAPTER
 from ucm.integration.vllm.metrics import Recorder
 from ucm.transfer import paths
 
@@ -121,14 +121,14 @@ class Engine:
             enable_kv_cache_events=self._has_events,
         )
         reports = [rank.worker.handshake for rank in self.ranks]
-        with mock.patch.object(startup, "Identity", _identity):
-            self.scheduler = startup.open_scheduler(
+        with mock.patch.object(ucm_connector, "Identity", _identity):
+            self.scheduler = ucm_connector.open_scheduler(
                 self.config, self.manager, self._settings, reports, self.recorder
             )
         return self
 
     def __exit__(self, *_):
-        self.scheduler.finder.close()
+        self.scheduler.cache.close()
         for rank in self.ranks:
             rank.worker.close()
 
@@ -156,7 +156,8 @@ class Engine:
         for rank in self.ranks if plan.saves else ():
             rank.gpu.forward_stream.enqueue(lambda rank=rank: self._paint(rank, request))
             rank.worker.start_saves(plan)
-            self.scheduler.saves.acknowledge(rank.worker.ended_saves(wait=True))
+            rank.worker.cache.copies.drain()
+            self.scheduler.saves.acknowledge(rank.worker.ended_saves())
 
     def plan_load(self, *prompts):
         """The plan of a step that admits these prompts' hits and computes nothing."""

@@ -105,24 +105,24 @@ def _patch_worker() -> None:
 
 def _load_weights(original: Callable[..., None], worker: Any, *more: Any, **named: Any) -> None:
     """The RAM tier is created and the checkpoint is hashed meanwhile. Then vLLM sizes its pool."""
-    from ucm.cache import preparation
-    from ucm.integration.vllm import identity, layers, refusals
+    from ucm.cache.base import create_tier_in_background, set_device_memory_aside
+    from ucm.integration.vllm import identity, pools, refusals
 
     if not _is_ours(worker.vllm_config.kv_transfer_config):
         return original(worker, *more, **named)
     settings = refusals.checked_settings(worker.vllm_config)
-    preparation.create_tier_in_background(settings)
+    create_tier_in_background(settings)
     identity.prepare(worker.vllm_config, settings)
     original(worker, *more, **named)
-    layers.note_heads_of_loaded(worker.get_model())
-    preparation.set_device_memory_aside(settings, worker.device)
+    pools.note_heads_of_loaded(worker.get_model())
+    set_device_memory_aside(settings, worker.device)
 
 
 def _create_model(
     original: Callable[..., Any], loader: Any, vllm_config: Any, *more: Any, **named: Any
 ) -> Any:
     """vLLM builds the model and any draft here, with neither weights nor LoRA's wrappers yet."""
-    from ucm.integration.vllm import layers, refusals
+    from ucm.integration.vllm import pools, refusals
 
     model = original(loader, vllm_config, *more, **named)
     if not _is_ours(vllm_config.kv_transfer_config):
@@ -130,8 +130,8 @@ def _create_model(
     settings = refusals.checked_settings(vllm_config)
     if not settings.only_traces:
         try:
-            layers.check_model(vllm_config)
-        except layers.UnsupportedCache as error:
+            pools.check_model(vllm_config)
+        except pools.UnsupportedCache as error:
             raise Refusal(error) from None
-    layers.note_heads(model)
+    pools.note_heads(model)
     return model

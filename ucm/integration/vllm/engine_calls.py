@@ -1,6 +1,7 @@
 """Watches the calls of vLLM's engine that change weights or reset blocks.
 
 vLLM tells a connector of none of them. All pass through `EngineCore`, on the scheduler's thread.
+Weights that another process overwrites in GPU memory without such a call cannot be seen.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group
 from ucm.identity.checkpoint import Checkpoint
 from ucm.identity.fingerprint import Evidence
 from ucm.integration.patching import wrap
+from ucm.integration.vllm.identity import Identity
 from ucm.integration.vllm.messages import Plan
 from ucm.integration.vllm.scheduler import Scheduler
 from ucm.logger import escape
@@ -44,10 +46,11 @@ def install() -> None:
     wrap(EngineCore, "reset_prefix_cache", _reset_prefix_cache)
 
 
-def _ours(engine: Any) -> Scheduler | None:
-    """None for another engine in this process, and while ours starts or is bypassed."""
+def _ours(engine: Any) -> Identity | None:
+    """None for another engine in this process, and while ours starts or has no cache."""
     connector = getattr(getattr(engine, "scheduler", None), "connector", None)
-    return getattr(connector, "ucm_scheduler", None)
+    identity = getattr(getattr(connector, "ucm_scheduler", None), "identity", None)
+    return identity if isinstance(identity, Identity) else None
 
 
 def _call_workers(
@@ -59,11 +62,11 @@ def _call_workers(
     kwargs: dict[str, Any] | None = None,
 ) -> Any:
     name = method if isinstance(method, str) else "collective_rpc"
-    scheduler = _ours(engine)
-    if scheduler is None or _KEEPS_WEIGHTS.fullmatch(name):
+    identity = _ours(engine)
+    if identity is None or _KEEPS_WEIGHTS.fullmatch(name):
         return original(engine, method, timeout, args, kwargs)
-    _finish_saves(engine, scheduler)
-    identity, route = scheduler.identity, _ROUTES.get(name, escape(name))
+    _finish_saves(engine)
+    route = _ROUTES.get(name, escape(name))
     identity.tracker.begin_update(route)
     path = (kwargs or {}).get("weights_path") if name == "reload_weights" else None
     is_from_disk = isinstance(path, str) and os.path.isdir(path) and len(kwargs or ()) == 1
@@ -80,22 +83,22 @@ def _call_workers(
 
 def _set_weight_version(original: Callable[..., None], engine: Any, weight_version: str) -> None:
     original(engine, weight_version)
-    if scheduler := _ours(engine):
-        scheduler.identity.tracker.announce_version(weight_version)
+    if identity := _ours(engine):
+        identity.tracker.announce_version(weight_version)
 
 
 def _sleep(
     original: Callable[..., Any], engine: Any, level: int = 1, *more: Any, **named: Any
 ) -> Any:
-    if level >= 2 and (scheduler := _ours(engine)):
-        _finish_saves(engine, scheduler)
-        scheduler.identity.tracker.drop_weights("sleep")
+    if level >= 2 and (identity := _ours(engine)):
+        _finish_saves(engine)
+        identity.tracker.drop_weights("sleep")
     return original(engine, level, *more, **named)
 
 
 def _add_lora(original: Callable[..., bool], engine: Any, lora_request: Any) -> bool:
-    if scheduler := _ours(engine):
-        scheduler.identity.adapters.get(lora_request)
+    if identity := _ours(engine):
+        identity.adapters.get(lora_request)
     return original(engine, lora_request)
 
 
@@ -103,12 +106,13 @@ def _reset_prefix_cache(
     original: Callable[..., bool], engine: Any, *more: Any, **named: Any
 ) -> bool:
     """vLLM refuses a reset while we hold blocks, and a trainer might go on with stale KV."""
-    if scheduler := _ours(engine):
-        _finish_saves(engine, scheduler)
+    if _ours(engine):
+        _finish_saves(engine)
     return original(engine, *more, **named)
 
 
-def _finish_saves(engine: Any, scheduler: Scheduler) -> None:
+def _finish_saves(engine: Any) -> None:
+    scheduler: Scheduler = engine.scheduler.connector.ucm_scheduler
     if scheduler.saves.are_pending:
         plan = Plan(saves=scheduler.saves.take(), namespace=scheduler.identity.namespace)
         unstarted = engine.model_executor.collective_rpc(_save_and_wait, args=(plan,))
@@ -119,6 +123,6 @@ def _save_and_wait(_: Any, plan: Plan) -> list[int]:
     """Runs in each worker. Returns the saves of a step that is only half done."""
     connector = get_kv_transfer_group()
     connector.ucm_worker.start_saves(plan)
-    connector.ucm_worker.cache.drain_offloads()
+    connector.ucm_worker.cache.copies.drain()
     step = connector._connector_metadata
     return [save.number for save in step.saves] if step else []

@@ -10,10 +10,10 @@ from typing import Any, Literal, NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
-from ucm.cache.shelves import Prefix
+from ucm.cache.base import Claim, CopyPath
 from ucm.identity import Namespace
 from ucm.identity.stamps import Stamp
-from ucm.store import Label, PageFormat, TierCounts
+from ucm.store import Label, PageFormat
 
 # For each request that a step prefills: its new tokens, and the tokens before them.
 Prefills = Sequence[tuple[int, int]]
@@ -38,7 +38,7 @@ class Table:
 
     @property
     def has_tail(self) -> bool:
-        """Whether the pages that a hit needs are not simply its last few. See `tails`."""
+        """Whether the pages that a hit needs are not simply its last few. See `Needs`."""
         return self.kind in ("chunk", "draft")
 
     def block(self, table: Sequence[Any], page: int) -> Any:
@@ -53,9 +53,7 @@ class Handshake(base.KVConnectorHandshakeMetadata):
     host: str
     tables: Sequence[Table] = ()
     ingredients: Mapping[str, str] = field(default_factory=dict)
-    copy_path: str = ""
-    load_bytes_per_s: float = 0.0
-    copy_page_s: float = 0.0
+    path: CopyPath = field(default_factory=CopyPath)
     refusal: str = ""
     failure: str = ""
 
@@ -71,14 +69,11 @@ class Run(NamedTuple):
 
 @dataclass
 class Load:
-    """The scheduler keeps the pages pinned. Without `runs`, the workers report a failure."""
+    """The scheduler keeps the pages pinned. Without a `claim`, the workers report a failure."""
 
     rid: str
-    prefix: Prefix = field(default_factory=lambda: Prefix(()))
+    claim: Claim | None = None
     runs: Sequence[Run] = ()
-    tiers: TierCounts | None = None
-    stage_ms: float = 0.0
-    saved_ms: float = 0.0
 
 
 class Save(NamedTuple):

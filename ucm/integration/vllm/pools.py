@@ -1,4 +1,6 @@
-"""Describes a worker's KV tensors as pools, whatever their layout. The bytes stay opaque.
+"""Describes a worker's KV tensors as pools, whatever their layout.
+
+The bytes stay opaque, which is why the layout and the attention backend are in the namespace.
 
 vLLM sorts layers into cache groups, each with its own block size and table of blocks. A page of
 ucm is as long as the least common multiple of those sizes, which is where vLLM lets a hit end. A
@@ -10,27 +12,40 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from vllm.v1.kv_cache_interface import KVQuantMode, MambaSpec
+from vllm.model_executor.layers import linear
+from vllm.model_executor.layers.attention import Attention
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MambaSpec
 
-from ucm.cache.parts import Split, Topology
-from ucm.cache.pools import Pool
+from ucm.cache.base import Pool, Split, Topology
 from ucm.identity.namespace import digest
-from ucm.integration.vllm.layers import UnsupportedCache, check_caches, kind_of
 from ucm.integration.vllm.messages import Kind, Table
 from ucm.store import PageFormat
 from ucm.transfer import Buffer, PoolLayout
 
+# A subclass of one of these keeps other blocks, so only the very class is known.
+_KINDS: dict[type, Kind] = {
+    managers.FullAttentionManager: "kv",
+    managers.SlidingWindowManager: "window",
+    managers.MambaManager: "state",
+    managers.ChunkedLocalAttentionManager: "chunk",
+    managers.DFlashSlidingWindowManager: "draft",
+}
 # The other modes put scales or codes at places in a block that need not follow its heads.
 _PLAIN_MODES = (KVQuantMode.NONE, KVQuantMode.FP8_PER_TENSOR)
 
 
+class UnsupportedCache(Exception):
+    """vLLM keeps something that ucm could not restore in full."""
+
+
 @dataclass(frozen=True)
-class PoolSet:
+class Description:
     """`shapes` is a digest of what each pool holds. It names the TP size only where it must."""
 
     pools: list[Pool]
@@ -48,14 +63,14 @@ def describe_pools(
     topology: Topology,
     model_heads: Mapping[str, int],
     stage: str = "",
-) -> PoolSet:
+) -> Description:
     """Raises UnsupportedCache.
 
     `model_heads` is a layer's number of KV heads over all ranks, where that is known. `stage` ends
     the name of each pool of a pipeline stage.
     """
     groups = cache_config.kv_cache_groups
-    check_caches(
+    _check_caches(
         (name, group.manager_config, spec)
         for group in groups
         for name, spec in group.kv_cache_specs.items()
@@ -66,7 +81,7 @@ def describe_pools(
     for number, group in enumerate(groups):
         if not group.prefix_cacheable:
             continue
-        kind, stride = kind_of(group.manager_config), page_size(cache_config) // group.block_size
+        kind, stride = _KINDS[group.manager_cls], page_size(cache_config) // group.block_size
         shapes.append([(name, *_shape(spec)) for name, spec in group.kv_cache_specs.items()])
         by_split = _buffers(group, tensors, topology, model_heads)
         for split, buffers in by_split.items():
@@ -81,7 +96,26 @@ def describe_pools(
                 fmt = PageFormat(name, layout.part_bytes, split.total, chained=window is None)
                 pools.append(Pool(layout, fmt, split.mine, source=name))
                 tables.append(Table(fmt, number, kind, stride, offset, window))
-    return PoolSet(pools, tables, digest(shapes))
+    return Description(pools, tables, digest(shapes))
+
+
+def _check_caches(caches: Iterable[tuple[str, Any, Any]]) -> None:
+    """Takes each layer's name, `ManagerConfig` and `KVCacheSpec`. Raises UnsupportedCache."""
+    # After any hit, vLLM rebuilds what its prefix cache does not keep.
+    kept = [cache for cache in caches if cache[1].manager_cls.prefix_cacheable(cache[1])]
+    if not kept:
+        raise UnsupportedCache("this model has no KV that a prefix cache can keep.")
+    for name, policy, spec in kept:
+        if policy.manager_cls not in _KINDS or not isinstance(spec, AttentionSpec | MambaSpec):
+            raise UnsupportedCache(
+                f"it cannot restore {name}, which vLLM keeps as {type(spec).__name__} under "
+                f"{policy.manager_cls.__name__}. Serve this model without ucm."
+            )
+        if _KINDS[policy.manager_cls] == "state" and not policy.params.enable_prefix_caching:
+            raise UnsupportedCache(
+                "vLLM keeps a recurrent state at the end of a block only while it caches prefixes. "
+                "Pass --enable-prefix-caching."
+            )
 
 
 def _window(kind: Kind, group: Any, stride: int, offset: int) -> int | None:
@@ -138,3 +172,49 @@ def _shape(spec: Any) -> tuple[object, ...]:
     if isinstance(spec, MambaSpec):
         return (spec.block_size, *map(str, spec.dtypes))
     return spec.block_size, str(spec.dtype), spec.num_states, spec.state_content_size_bytes
+
+
+# What is read from a model's layers once vLLM has built them, before their weights load
+
+
+def check_model(config: Any) -> None:
+    """Raises UnsupportedCache for the layers that have been built with this `VllmConfig`."""
+    from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
+
+    try:
+        found = get_kv_cache_layer_configs(config)
+    except Exception:
+        return  # A layer may insist on its final block size. `describe_pools` checks it then.
+    _check_caches((name, layer.manager_config, layer.spec) for name, layer in found.items())
+
+
+def note_heads(model: torch.nn.Module) -> None:
+    """With more ranks than KV heads, neighbours repeat a head. Only the projections know that."""
+    for layer, heads in _attention_heads(model):
+        layer.ucm_heads = heads
+    for module in model.modules():  # MiniMax-M3's sparse layers hold their own KV.
+        projection: Any = getattr(module, "qkv_proj", None)
+        is_sparse = type(projection) is linear.MinimaxM3QKVParallelLinearWithIndexer
+        if is_sparse and not projection.replicate_index_q:
+            module.ucm_heads = projection.total_num_kv_heads
+            module.indexer.index_cache.ucm_heads = 1  # Every rank has the same index keys.
+
+
+def note_heads_of_loaded(model: torch.nn.Module) -> None:
+    """This is all that ucm 0.2 knew: no draft, no sparse layer, and nothing that LoRA wraps."""
+    for layer, heads in _attention_heads(model):
+        layer.ucm_heads = layer.ucm_heads_in_0_2 = heads
+
+
+def model_heads(layers: Mapping[str, Any], as_in_0_2: bool = False) -> dict[str, int]:
+    """Each layer's number of KV heads over all ranks, or 0 if that is not known."""
+    note = "ucm_heads_in_0_2" if as_in_0_2 else "ucm_heads"
+    return {name: getattr(layer, note, 0) for name, layer in layers.items()}
+
+
+def _attention_heads(model: torch.nn.Module) -> Iterator[tuple[Any, int]]:
+    for module in model.modules():
+        layers = [child for child in module.children() if isinstance(child, Attention)]
+        projections = [each for each in module.children() if type(each) is linear.QKVParallelLinear]
+        if len(layers) == len(projections) == 1:
+            yield layers[0], projections[0].total_num_kv_heads

@@ -77,6 +77,8 @@ def _option_problems(config: Any) -> Iterator[str]:
             f"this model's RoPE ({rule.kind}) gives every token another KV once a sequence exceeds "
             f"{rule.tokens} tokens. Pass --max-model-len {rule.tokens}."
         )
+    if config.attention_config.hisparse_config is not None:
+        yield "HiSparse keeps the KV in host memory of its own. Serve it without ucm."
     if config.aux_output_config.enabled:
         yield (
             "vLLM keeps routed experts beside the KV, and ucm does not restore them. "

@@ -2,6 +2,10 @@
 
 Blocks are held by a reference on vLLM's pool, not by delaying the end of their request. That also
 covers preempted requests, and the blocks that a sliding window leaves behind.
+
+A prompt's pages are stored in the step that fills them. A window or a recurrent state is stored
+where vLLM keeps one itself: before the end of a prompt, at the end of a request, where prompts
+branch, and at every `--prefix-cache-retention-interval`.
 """
 
 from __future__ import annotations
@@ -12,10 +16,11 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ucm.cache.shelves import Shelves
-from ucm.integration.vllm.kv_events import Announcer
+from ucm.cache.base import Cache
+from ucm.integration.vllm.events import EventStream
+from ucm.integration.vllm.identity import Identity, NoIdentity
 from ucm.integration.vllm.messages import Run, Save, Table
-from ucm.integration.vllm.tickets import Ticket
+from ucm.integration.vllm.tickets import VllmTicket
 from ucm.telemetry.events import Events
 from ucm.telemetry.faults import contained
 
@@ -37,16 +42,18 @@ class Saves:
         manager: Any,
         tables: Sequence[Table],
         workers: int,
-        shelves: Shelves,
-        announcer: Announcer,
+        cache: Cache,
+        identity: Identity | NoIdentity,
+        stream: EventStream,
         events: Events,
     ) -> None:
         self._manager = manager
         self._pool = manager.block_pool
         self._tables = tables
         self._workers = workers
-        self._shelves = shelves
-        self._announcer = announcer
+        self._cache = cache
+        self._identity = identity
+        self._stream = stream
         self._events = events
         self._page_size = events.page_size
         self._numbers = itertools.count()
@@ -67,23 +74,23 @@ class Saves:
         return unsent
 
     @contained("an offload", None)
-    def after_step(self, ticket: Ticket, new_tokens: int) -> None:
+    def after_step(self, ticket: VllmTicket, new_tokens: int) -> None:
         """Offers the pages that are full once the step that is being planned has run."""
         request = ticket.request
         if ticket.offered_pages is None:
             # The store may have lost pages that the device has kept. They are stored again.
             restored = ticket.keys()[: ticket.restored_pages]
-            ticket.offered_pages = self._shelves.plain_pages(restored) if restored else 0
+            ticket.offered_pages = self._cache.requests.stored_pages(restored) if restored else 0
         tokens = request.num_computed_tokens + new_tokens
         # With a draft model, the prompt's last page may get its key only from the answer. Its
         # window is gone a few tokens later.
-        owes_prompt = ticket.offered_pages < ticket.prompt_pages
+        owes_prompt = ticket.offered_pages < ticket.prompt_tokens // self._page_size
         has_batch = tokens - ticket.offered_pages * self._page_size > DECODE_BATCH_TOKENS
         if (owes_prompt or has_batch) and not self._is_behind:
             self._offer(ticket, tokens, is_last=False)
 
     @contained("an offload", None)
-    def at_end(self, ticket: Ticket) -> None:
+    def at_end(self, ticket: VllmTicket) -> None:
         request = ticket.request
         tokens = request.num_computed_tokens - request.num_in_flight_tokens
         if ticket.offered_pages is None or tokens <= 0:
@@ -102,7 +109,7 @@ class Saves:
         self.offer_states(ticket, dict.fromkeys(states))
 
     @contained("an offload", None)
-    def offer_states(self, ticket: Ticket, states: Iterable[tuple[int, int, int]]) -> None:
+    def offer_states(self, ticket: VllmTicket, states: Iterable[tuple[int, int, int]]) -> None:
         """Recurrent states exist only where vLLM says: (group, block id, tokens before it)."""
         keys = ticket.keys()
         for group, block_id, tokens in states:
@@ -137,20 +144,20 @@ class Saves:
     def _is_behind(self) -> bool:
         return self._held_blocks > HELD_SHARE * self._pool.num_gpu_blocks
 
-    def _may_store(self, ticket: Ticket) -> bool:
-        return ticket.wishes.store and self._shelves.namespace() is not None
+    def _may_store(self, ticket: VllmTicket) -> bool:
+        return ticket.wishes.store and self._identity.namespace is not None
 
-    def _offer(self, ticket: Ticket, tokens: int, is_last: bool) -> None:
+    def _offer(self, ticket: VllmTicket, tokens: int, is_last: bool) -> None:
         if ticket.offered_pages is None or not self._may_store(ticket):
             return
         # Under async scheduling and speculation, the count runs ahead of the known tokens.
-        keys = ticket.keys()
+        keys, prompt_pages = ticket.keys(), ticket.prompt_tokens // self._page_size
         pages = range(ticket.offered_pages, min(tokens // self._page_size, len(keys)))
-        if not pages and not (is_last and pages.stop > ticket.prompt_pages):
+        if not pages and not (is_last and pages.stop > prompt_pages):
             return
-        if ticket.wishes.label.keep_s and pages.start < ticket.prompt_pages < pages.stop:
-            self._offer(ticket, ticket.prompt_pages * self._page_size, is_last=False)
-            pages = range(ticket.prompt_pages, pages.stop)
+        if ticket.wishes.label.keep_s and pages.start < prompt_pages < pages.stop:
+            self._offer(ticket, prompt_pages * self._page_size, is_last=False)
+            pages = range(prompt_pages, pages.stop)
         request = ticket.request
         ends = [request.num_prompt_tokens - 1, request.shared_prefix_boundary]
         ends = [end // self._page_size for end in ends] + [pages.stop] * is_last
@@ -165,10 +172,10 @@ class Saves:
             for run in _runs(table, groups[table.group], keys, pages, ends, reaches_back)
         ]
         ticket.offered_pages = pages.stop
-        self._announcer.expect(ticket, pages)
+        self._stream.expect(ticket, pages)
         self._hold(ticket, runs, pages.stop)
 
-    def _hold(self, ticket: Ticket, runs: Sequence[Run], end: int) -> None:
+    def _hold(self, ticket: VllmTicket, runs: Sequence[Run], end: int) -> None:
         if not runs or not self._may_store(ticket):
             return
         if self._is_behind:
@@ -178,7 +185,8 @@ class Saves:
         self._pool.touch(blocks)
         self._held[number] = _Held(blocks, self._workers)
         self._held_blocks += len(blocks)
-        self._unsent.append(Save(number, runs, ticket.label(end), ticket.adapter.files))
+        label = ticket.label(end * self._page_size)
+        self._unsent.append(Save(number, runs, label, ticket.adapter.files))
 
 
 def _runs(

@@ -1,43 +1,34 @@
-"""What the scheduler's side knows of one request."""
+"""A request's pages: their keys, and which of them a hit needs in each pool."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from ucm.cache.wishes import Wishes
-from ucm.integration.vllm.adapters import Adapter
-from ucm.store import Label
+from ucm.cache.base import Prefix, Requests, Ticket
+from ucm.integration.vllm.identity import Adapter
+from ucm.integration.vllm.messages import Run, Table
 
 
-@dataclass(slots=True, eq=False)
-class Ticket:
+@dataclass(slots=True, eq=False, kw_only=True)
+class VllmTicket(Ticket):
     """`request` is vLLM's. A page's key ends in the last of the block hashes that it spans."""
 
     request: Any
     adapter: Adapter
-    wishes: Wishes
     hashes_a_page: int
-    prompt_pages: int
     may_load: bool
-    is_reported: bool = False
 
     # While it waits:
     device_tokens: int = 0
-    staged_from: int | None = None  # the first page that staging has looked for
-    batches_at_arrival: int | None = None  # None once staging has had a second look
-    are_tails_staged: bool = False
+    are_tails_fetched: bool = False
 
     # While it runs:
     restored_pages: int = 0  # from the device and from ucm
     offered_pages: int | None = None  # None until its first step
 
     _keys: list[bytes] = field(default_factory=list)
-
-    def label(self, pages: int) -> Label:
-        """For pages that end after the first `pages`. `keep_s` holds only for the prompt."""
-        label = self.wishes.label
-        return label if pages <= self.prompt_pages else replace(label, keep_s=0.0)
 
     def keys(self) -> list[Any]:
         """One for each page whose tokens are all known. It is empty if none may be cached."""
@@ -47,3 +38,79 @@ class Ticket:
         hashes = self.request.block_hashes[(len(self._keys) + 1) * step - 1 :: step]
         self._keys += [adapter + each for each in hashes] if adapter else hashes
         return self._keys
+
+
+class Needs:
+    """What a hit needs of each pool. `manager` is vLLM's `KVCacheManager`.
+
+    Most pools are needed whole, or for a fixed window. But chunked attention (Llama 4) reads back
+    to the start of the chunk in which the hit ends, and a DFlash or DSpark draft reads only the
+    window before the end of the request, however short the hit is. The pages from there to the end
+    of the hit are that pool's tail, which may be empty. So a lookup has two steps: the other pools
+    say where the hit could end, and then the tails are looked for.
+
+    All pages are counted from the start of the request.
+    """
+
+    def __init__(self, manager: Any, tables: Sequence[Table], page_size: int) -> None:
+        self._managers = manager.coordinator.single_type_managers
+        self._tables = tables
+        self._page_size = page_size
+        self._windows = {t.format.pool: t.window for t in tables if t.window is not None}
+        self.tails = [table for table in tables if table.has_tail]
+
+    def missing(self, ticket: VllmTicket, end: int | None = None) -> Prefix:
+        """The pages from the device's last to `end`. Without one, all that may hit, but no tail."""
+        first = ticket.device_tokens // self._page_size
+        last = first if end is None else end
+        tails = {t.format.pool: last - self._tail_start(t, ticket, last) for t in self.tails}
+        # vLLM must compute the last token, or it would rewrite a shared block or advance a state
+        # twice.
+        if end is None:
+            end = ticket.request.get_max_cache_hit_length() // self._page_size
+        return Prefix(ticket.keys()[first:end], self._windows | tails, ticket.device_tokens)
+
+    def longest_with_tails(
+        self, ticket: VllmTicket, ends: Sequence[int], requests: Requests
+    ) -> int | None:
+        """The last of the ascending `ends` whose tails are whole in RAM."""
+
+        def first_gap(table: Table, end: int) -> int:
+            start = self._tail_start(table, ticket, end)
+            return start + requests.pages_in_ram(table.format.pool, ticket.keys()[start:end])
+
+        limit = None
+        for end in reversed(ends):
+            if limit is None or end <= limit:
+                limit = min(first_gap(table, end) for table in self.tails)
+                if limit == end:
+                    return end
+        return None
+
+    def runs(self, request: Any, groups: Sequence[Sequence[Any]], prefix: Prefix) -> list[Run]:
+        """Where to load `prefix`. `groups` are the request's tables of blocks."""
+        # vLLM has given a draft the window before the hit's end, which nobody has stored. Left in
+        # the request's table, those blocks could enter vLLM's own cache unwritten.
+        for table in self.tails:
+            if table.kind == "draft":
+                manager = self._managers[table.group]
+                manager.remove_skipped_blocks(request.request_id, request.num_tokens)
+        return [self._run(table, groups[table.group], prefix) for table in self._tables]
+
+    def _run(self, table: Table, blocks: Sequence[Any], prefix: Prefix) -> Run:
+        first = prefix.device_tokens // self._page_size
+        end = first + len(prefix.keys)
+        start = max(first, end - prefix.windows.get(table.format.pool, end))
+        targets = [table.block(blocks, page) for page in range(start, end)]
+        wants_more = start > first and not table.block(blocks, start - 1).is_null
+        if wants_more or any(block.is_null for block in targets):
+            raise ValueError(f"vLLM wants other blocks of {table.format.pool} than ucm has")
+        keys = prefix.keys[start - first :]
+        return Run(table.format.pool, keys, [block.block_id for block in targets])
+
+    def _tail_start(self, table: Table, ticket: VllmTicket, end: int) -> int:
+        manager = self._managers[table.group]
+        reader = ticket.request.num_tokens if table.kind == "draft" else end * self._page_size
+        block = manager.get_num_skipped_tokens(reader) // manager.block_size
+        page = -(-(block - table.offset) // table.stride)
+        return min(max(page, ticket.device_tokens // self._page_size), end)

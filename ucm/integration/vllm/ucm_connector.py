@@ -2,20 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import socket
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from ucm.integration.plugin import refuse_original_ucm
-from ucm.integration.vllm import engine_calls, refusals, startup, tracing
+from ucm.cache.base import no_cache, open_scheduler_side, read_wishes
+from ucm.config import Settings
+from ucm.identity.namespace import merge_ranks
+from ucm.integration.plugin import Refusal, refuse_original_ucm
+from ucm.integration.vllm import engine_calls, refusals
+from ucm.integration.vllm.identity import Identity, NoIdentity
 from ucm.integration.vllm.messages import Acks, Handshake, Plan
 from ucm.integration.vllm.metrics import Exporter, Recorder, Stats
+from ucm.integration.vllm.pools import page_size
 from ucm.integration.vllm.scheduler import Scheduler
-from ucm.integration.vllm.uncached import Uncached
 from ucm.integration.vllm.worker import Worker
-from ucm.telemetry.trace import TraceWriter
+from ucm.logger import init_logger
+from ucm.ranks import Ranks
+from ucm.store import StoreError
+from ucm.telemetry.config_line import EngineFacts
+from ucm.telemetry.events import Events
+from ucm.telemetry.faults import contained
+from ucm.telemetry.trace import Prompt, TraceWriter, open_trace
+
+logger = init_logger(__name__)
 
 
 class UCMConnector(base.KVConnectorBase_V1, base.SupportsHMA):
@@ -31,8 +44,7 @@ class UCMConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._recorder = Recorder(str(vllm_config.model_config.served_model_name), role.name)
         self._has_shaken_hands = False
         self._trace: TraceWriter | None = None
-        self._admission: Scheduler | Uncached | None = None
-        self.ucm_scheduler: Scheduler | None = None  # None in a worker, and in bypass
+        self.ucm_scheduler: Scheduler | None = None  # None in a worker, and if ucm only traces
         self.ucm_worker = Worker(vllm_config, kv_cache_config, self._settings, self._recorder)
 
     @classmethod
@@ -40,10 +52,9 @@ class UCMConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return True
 
     def shutdown(self) -> None:
-        scheduler, self.ucm_scheduler, self._admission = self.ucm_scheduler, None, None
+        scheduler, self.ucm_scheduler = self.ucm_scheduler, None
         if scheduler:
-            scheduler.announcer.close()
-            scheduler.finder.close()
+            scheduler.cache.close()
         self.ucm_worker.close()
 
     # In the scheduler
@@ -53,30 +64,28 @@ class UCMConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             return  # vLLM repeats this after each sleep.
         self._has_shaken_hands = True
         workers = [metadata[rank] for rank in sorted(metadata)]
-        self._admission = startup.open_scheduler(
-            self._vllm_config, self._kv_cache_manager, self._settings, workers, self._recorder
-        )
-        self.ucm_scheduler = self._admission if isinstance(self._admission, Scheduler) else None
-        self._trace = startup.open_tracing(
-            self._vllm_config, self._kv_cache_manager, self._settings
-        )
+        config, manager, settings = self._vllm_config, self._kv_cache_manager, self._settings
+        self.ucm_scheduler = open_scheduler(config, manager, settings, workers, self._recorder)
+        size = page_size(manager.kv_cache_config)
+        self._trace = open_trace(settings, Ranks(), size, config.model_config.model)
         engine_calls.install()
 
     def on_new_request(self, request: Any) -> None:
         if self._trace:
-            tracing.trace_arrival(self._trace, request)
+            _trace_arrival(self._trace, request)
         if self.ucm_scheduler:
             self.ucm_scheduler.arrive(request)
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self._admission.match(request, num_computed_tokens) if self._admission else 0
+        scheduler = self.ucm_scheduler
+        tokens = scheduler.match(request, num_computed_tokens) if scheduler else 0
         return tokens, bool(tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        if self._admission:
-            self._admission.admit(request, blocks.blocks, num_external_tokens)
+        if self.ucm_scheduler:
+            self.ucm_scheduler.admit(request, blocks.blocks, num_external_tokens)
 
     def get_external_cache_hit_sources(
         self, request: Any, num_external_tokens: int
@@ -101,7 +110,7 @@ class UCMConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         """Never delays the free: for a request aborted in mid-load, that would stop the engine."""
         if self._trace:
-            tracing.trace_end(self._trace, request)
+            _trace_end(self._trace, request)
         if self.ucm_scheduler:
             self.ucm_scheduler.finish(request)
         return False, None
@@ -125,7 +134,7 @@ class UCMConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return self.ucm_worker.handshake
 
     def unregister_kv_caches(self) -> None:
-        self.ucm_worker.cache.drain_offloads()
+        self.ucm_worker.cache.copies.drain()
 
     def bind_connector_metadata(self, connector_metadata: Plan) -> None:
         """Loads start here, beside this step's forward pass. `start_load_kv` comes after it."""
@@ -161,3 +170,85 @@ class UCMConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     @classmethod
     def build_prom_metrics(cls, *args: Any) -> Exporter:
         return Exporter(*args)
+
+
+def open_scheduler(
+    config: Any, manager: Any, settings: Settings, workers: Sequence[Handshake], recorder: Recorder
+) -> Scheduler | None:
+    """Once every worker has reported, or it stops vLLM with one reason. None if ucm only traces."""
+    for worker in workers:
+        if not isinstance(worker, Handshake):
+            raise Refusal("it must be vLLM's only KV connector. Do not list it in MultiConnector.")
+        if worker.refusal:
+            raise Refusal(worker.refusal)
+        if worker.host != socket.gethostname():
+            raise Refusal(
+                f"a worker runs on {worker.host} and its scheduler on {socket.gethostname()}, "
+                "so they cannot share a RAM tier. Keep each replica within one host."
+            )
+    if settings.only_traces:
+        return None
+    parallel = config.parallel_config
+    replicas = getattr(config.kv_transfer_config, "ucm_replicas", parallel.data_parallel_size_local)
+    ranks = Ranks(
+        dp_rank=parallel.data_parallel_index,
+        is_first_on_host=not parallel.data_parallel_rank_local,
+        replicas_on_host=max(1, replicas),
+    )
+    events = Events(ranks, page_size(manager.kv_cache_config), recorder.metrics(ranks))
+    try:
+        for worker in workers:
+            if worker.failure:
+                raise StoreError(worker.failure)
+        return _open(config, manager, settings, workers, events)
+    except StoreError as error:
+        if settings.on_error == "stop":
+            raise Refusal(f"{error} To serve uncached instead, set UCM_ON_ERROR=bypass.") from None
+        logger.error("Serving without ucm's cache, as UCM_ON_ERROR=bypass: %s", error)
+        return Scheduler(manager, (), len(workers), no_cache(events), NoIdentity(), events)
+
+
+def _open(
+    config: Any, manager: Any, settings: Settings, workers: Sequence[Handshake], events: Events
+) -> Scheduler:
+    # The tiers of a hit are counted in the first pool, which must therefore not be a window.
+    tables = dict.fromkeys(table for worker in workers for table in worker.tables)
+    ordered = sorted(tables, key=lambda table: table.window is not None)
+    ingredients = merge_ranks([worker.ingredients for worker in workers])
+    ingredients["page_size"] = str(events.page_size)
+    identity = Identity(config, settings, manager.block_pool, ingredients)
+    formats, paths = [table.format for table in ordered], [worker.path for worker in workers]
+    cache = open_scheduler_side(settings, formats, lambda: identity.namespace, events, paths)
+    blocks_tokens = manager.kv_cache_config.num_blocks * events.page_size
+    cache.start(
+        EngineFacts(
+            name="vllm",
+            version=refusals.installed_version(),
+            device_tokens=config.cache_config.kv_cache_size_tokens or blocks_tokens,
+            load_mode="async",
+            staging="background",
+            page_size_advice="--block-size 16 or more",
+        )
+    )
+    return Scheduler(manager, ordered, len(workers), cache, identity, events)
+
+
+@contained("tracing a request", None)
+def _trace_arrival(trace: TraceWriter, request: Any) -> None:
+    trace.requested(_prompt_of(request))
+
+
+@contained("tracing a request", None)
+def _trace_end(trace: TraceWriter, request: Any) -> None:
+    # The last token was sampled and never run, so it has no KV.
+    if request.output_token_ids:
+        trace.finished(_prompt_of(request), request.output_token_ids[:-1])
+
+
+def _prompt_of(request: Any) -> Prompt:
+    adapter = request.lora_request and request.lora_request.lora_name
+    # All images have the same tokens. Later ones are left out, or a new one would hide all before.
+    first_image = [feature.identifier for feature in request.mm_features[:1]]
+    wishes = read_wishes(request.kv_transfer_params, request.cache_salt)
+    scope = request.cache_salt, adapter, first_image
+    return Prompt(request.prompt_token_ids or (), scope, wishes.store)

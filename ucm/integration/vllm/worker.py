@@ -6,31 +6,33 @@ No call waits for the GPU or for a layer, so vLLM keeps its full CUDA graphs and
 from __future__ import annotations
 
 import socket
-import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from vllm.distributed import get_pp_group, get_tp_group
 
-from ucm.cache.loads import BatchLoad, RequestLoad
-from ucm.cache.offloads import STALL_S
-from ucm.cache.parts import Topology
-from ucm.cache.pools import PageRun, Pool
-from ucm.cache.rank_cache import Bypass, Cache, RankCache
+from ucm.cache.base import (
+    BatchLoad,
+    Offload,
+    PageRun,
+    Pool,
+    RequestLoad,
+    Topology,
+    no_cache,
+    open_worker_side,
+)
 from ucm.config import Settings
 from ucm.identity import Namespace
 from ucm.integration.step_timer import StepTimer
-from ucm.integration.vllm import adapters
-from ucm.integration.vllm.layers import UnsupportedCache, model_heads
+from ucm.integration.vllm.identity import are_unchanged
 from ucm.integration.vllm.messages import Acks, Handshake, Load, Plan, Prefills, Run, Save
 from ucm.integration.vllm.metrics import Recorder
-from ucm.integration.vllm.pools import describe_pools, page_size
+from ucm.integration.vllm.pools import UnsupportedCache, describe_pools, model_heads, page_size
 from ucm.ranks import Ranks
-from ucm.store import Label, StoreError, admin
+from ucm.store import StoreError, admin
 from ucm.telemetry.events import Events
 from ucm.telemetry.faults import contained
 from ucm.transfer import TransferError
@@ -48,12 +50,11 @@ class Worker:
         self._settings = settings
         self._recorder = recorder
         self.handshake = Handshake(socket.gethostname())
-        self.cache: Cache = Bypass()
+        self.cache = no_cache(Events(Ranks(), 1))
         self._pools: dict[str, Pool] = {}
         self._namespace: Namespace | None = None
         self._loads: dict[str, BatchLoad] = {}
-        self._saves: deque[tuple[int, float]] = deque()  # number, and when it was submitted
-        self._skipped_saves: list[int] = []
+        self._saves: dict[int, Offload | None] = {}  # by number; None if it was skipped
         self._timer: StepTimer[Prefills] | None = None
         # Replicas that share experts step together. vLLM tells any others that they are alone.
         self._paces_others = config.parallel_config.data_parallel_size > 1
@@ -94,11 +95,11 @@ class Worker:
             is_first_on_host=False,
         )
         events = Events(ranks, page_size(self._cache_config), self._recorder.metrics(ranks))
-        cache = RankCache(self._settings, found.pools, 1, lambda: self._namespace, events)
-        cache.start_reports()
-        self.cache = cache
-        report.copy_path, report.load_bytes_per_s = cache.copy_path, cache.load_bytes_per_s
-        report.copy_page_s = cache.payoff.copy_page_s
+        self.cache = open_worker_side(
+            self._settings, found.pools, 1, lambda: self._namespace, events
+        )
+        self.cache.start()
+        report.path = self.cache.copies.path
         if ranks.is_designated:
             self._timer = StepTimer(found.pools[0].layout.device, pp.world_size)
 
@@ -106,18 +107,16 @@ class Worker:
         self._adopt_namespace(plan)
         for load in plan.loads:
             request = self._prepare(load) or RequestLoad(load.rid, failure="pages_lost")
-            self._loads[load.rid] = self.cache.loads.start([request])
-        if plan.loads:
-            self.cache.step()  # A lookup that found only some of its pages has left them pinned.
-            if not plan.has_forward and not self._paces_others:
-                self._finish_brief_loads()
+            self._loads[load.rid] = self.cache.copies.load([request])
+        if plan.loads and not plan.has_forward and not self._paces_others:
+            self._finish_brief_loads()
         if self._timer and plan.prefills:
             self._timer.begin()
 
     def ended_loads(self) -> dict[str, bool]:
         """Whether each load that has ended since the last call succeeded."""
         ended = [rid for rid, batch in self._loads.items() if batch.copy.done()]
-        return {rid: self.cache.loads.verdict(self._loads.pop(rid)) for rid in ended}
+        return {rid: self.cache.copies.verdict(self._loads.pop(rid)) for rid in ended}
 
     def start_saves(self, plan: Plan) -> None:
         """Call it once the step's forward pass is queued. The copies wait for it on the GPU."""
@@ -125,39 +124,31 @@ class Worker:
             self._timer.end(plan.prefills)
         self._adopt_namespace(plan)
         for save in plan.saves:
-            if (runs := self._runs_to_save(save)) and self.cache.offload(runs):
-                self._saves.append((save.number, time.monotonic()))
-            else:
-                self._skipped_saves.append(save.number)
+            runs = self._runs_to_save(save)
+            self._saves[save.number] = self.cache.copies.offload(runs, save.label) if runs else None
 
-    def ended_saves(self, wait: bool = False) -> Counter[int]:
-        # Waiting gives up on a stalled copy, whose blocks vLLM would otherwise never get back.
-        if self._saves and (wait or time.monotonic() - self._saves[0][1] > STALL_S):
-            self.cache.drain_offloads()
-        ended, self._skipped_saves = self._skipped_saves, []
-        for _ in range(self.cache.completed_offloads()):
-            self.cache.pop_offload()
-            ended.append(self._saves.popleft()[0])
+    def ended_saves(self) -> Counter[int]:
+        self.cache.copies.poll()
+        ended = [n for n, save in self._saves.items() if not save or save.is_stored is not None]
+        for number in ended:
+            del self._saves[number]
         return Counter(ended)
 
     def acks(self) -> Acks | None:
-        if not isinstance(self.cache, RankCache):
-            return None
         saves, steps = self.ended_saves(), (self._timer and self._timer.take()) or []
-        return Acks(saves, steps, self.cache.payoff.copy_page_s) if saves or steps else None
+        return Acks(saves, steps, self.cache.copies.path.page_s) if saves or steps else None
 
     def close(self) -> None:
         for batch in self._loads.values():
             batch.copy.finish()
         self.ended_loads()
-        cache, self.cache = self.cache, Bypass()
-        cache.close()
+        self.cache.close()
 
     def _finish_brief_loads(self) -> None:
         """Loads share a stream, so a wait for one is a wait for all that came before it."""
         running = [batch for batch in self._loads.values() if not batch.copy.done()]
-        size_bytes = sum(move.size_bytes for each in running for _, move in each.requests[0].moves)
-        if size_bytes < BRIEF_LOAD_S * self.handshake.load_bytes_per_s:
+        size_bytes = sum(batch.size_bytes for batch in running)
+        if size_bytes < BRIEF_LOAD_S * self.handshake.path.bytes_per_s:
             for batch in running:
                 batch.copy.finish()
 
@@ -167,30 +158,24 @@ class Worker:
 
     @contained("preparing a load", None)
     def _prepare(self, load: Load) -> RequestLoad | None:
-        runs = self._page_runs(load.runs, load.prefix.label)
-        request = self.cache.prepare_load(load.rid, load.prefix, runs) if runs else None
-        # By now the scheduler has marked the pages as used, so only it knows where they were.
-        return request and replace(
-            request, tiers=load.tiers, stage_ms=load.stage_ms, saved_ms=load.saved_ms
-        )
+        if load.claim is None:
+            return None
+        return self.cache.copies.prepare(load.claim, self._page_runs(load.runs))
 
     @contained("an offload", None)
     def _runs_to_save(self, save: Save) -> list[PageRun]:
-        is_current = adapters.are_unchanged(save.adapter_files)
-        return self._page_runs(save.runs, save.label) if is_current else []
+        return self._page_runs(save.runs) if are_unchanged(save.adapter_files) else []
 
-    def _page_runs(self, runs: Sequence[Run], label: Label) -> list[PageRun]:
+    def _page_runs(self, runs: Sequence[Run]) -> list[PageRun]:
         """The runs of this pipeline stage's pools."""
         return [
-            PageRun(
-                self._pools[run.pool], run.keys, torch.tensor(run.blocks), run.parent, label=label
-            )
+            PageRun(self._pools[run.pool], run.keys, torch.tensor(run.blocks), run.parent)
             for run in runs
             if run.blocks and run.pool in self._pools
         ]
 
 
 def _has_pages(settings: Settings, shapes: str) -> bool:
-    """Whether RAM or the SSD holds pages that were cut into these `PoolSet.shapes`."""
+    """Whether RAM or the SSD holds pages that were cut into these `Description.shapes`."""
     spaces = admin.status(settings.store_options(to_inspect=True)).namespaces
     return any(space.ingredients.get("shapes") == shapes for space in spaces)
