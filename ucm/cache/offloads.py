@@ -12,6 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -42,9 +43,10 @@ class _AbandonedError(Exception):
     """The engine has taken the job's device slots back, so what was copied may be anything."""
 
 
-def _commit(write: Reservation) -> None:
-    with write:
-        write.commit()
+def _commit(writes: Sequence[Reservation]) -> None:
+    with ExitStack() as stack:
+        for write in [stack.enter_context(write) for write in writes]:
+            write.commit()
 
 
 class Offloads:
@@ -131,10 +133,8 @@ class Offloads:
     ) -> None:
         is_stored = False
         try:
-            is_stored = not job.is_abandoned and all(
-                self._write(job, run, label, shelves[run.pool.name], fence, patience_end)
-                for run in runs
-            )
+            if not job.is_abandoned:
+                is_stored = self._write(job, runs, label, shelves, fence, patience_end)
             if not is_stored and not job.is_abandoned:
                 self._events.offload_dropped("no_room")
         except _AbandonedError:
@@ -149,49 +149,66 @@ class Offloads:
     def _write(
         self,
         job: Offload,
-        run: PageRun,
+        runs: Sequence[PageRun],
         label: Label,
-        shelf: Shelf,
+        shelves: Mapping[str, Shelf],
         fence: Fence,
         patience_end: float,
     ) -> bool:
-        """Copy in batches. Each is checksummed and published while the next one is copied."""
-        layout = run.pool.layout
-        batch_pages = max(1, BATCH_BYTES // (layout.part_bytes * len(run.pool.parts)))
-        first = unbroken_pages(shelf, run.keys) if run.only_if_missing else 0
+        """Copies in batches, which may span pools. Each is published while the next is copied."""
         commit: Future[None] | None = None
-        is_complete = True
+        writes: list[Reservation] = []
+        moves: list[Move] = []
+
+        def end_batch() -> None:
+            nonlocal commit, writes, moves
+            self._copy(job, moves, fence)
+            previous, commit = commit, self._committing.submit(partial(_commit, writes))
+            writes, moves = [], []
+            if previous is not None:
+                previous.result()
+
+        is_complete, room_bytes = True, BATCH_BYTES
         try:
-            for start in range(first, len(run.keys), batch_pages):
-                end = start + batch_pages
-                parent = run.keys[start - 1] if start else run.parent
-                write = shelf.reserve(
-                    run.keys[start:end],
-                    parent=parent if run.pool.format.chained else None,
-                    wait_s=ROOM_WAIT_S if time.monotonic() < patience_end else 0.0,
-                    label=label,
-                )
-                slots = run.slots[start * layout.page_size : end * layout.page_size]
-                try:
-                    self._copy(job, Move(layout, slots, write.offsets), fence)
-                except BaseException:
-                    write.abort()
-                    raise
-                previous, commit = commit, self._committing.submit(partial(_commit, write))
-                if previous is not None:
-                    previous.result()
-                # The loop goes on after a refusal, so that the store refuses the later pages too.
-                # Barred and declined pages count as stored, or the engine would offer them again.
-                is_complete &= write.complete or write.is_barred or write.is_declined
+            for run in runs:
+                layout, shelf = run.pool.layout, shelves[run.pool.name]
+                page_bytes = layout.part_bytes * len(run.pool.parts)
+                step = max(1, BATCH_BYTES // page_bytes)
+                first = unbroken_pages(shelf, run.keys) if run.only_if_missing else 0
+                for start in range(first, len(run.keys), step):
+                    keys = run.keys[start : start + step]
+                    if writes and len(keys) * page_bytes > room_bytes:
+                        end_batch()
+                        room_bytes = BATCH_BYTES
+                    room_bytes -= len(keys) * page_bytes
+                    parent = run.keys[start - 1] if start else run.parent
+                    write = shelf.reserve(
+                        keys,
+                        parent=parent if run.pool.format.chained else None,
+                        wait_s=ROOM_WAIT_S if time.monotonic() < patience_end else 0.0,
+                        label=label,
+                    )
+                    writes.append(write)
+                    slots = run.slots[start * layout.page_size : (start + step) * layout.page_size]
+                    moves.append(Move(layout, slots, write.offsets))
+                    # A run goes on after a refusal, so that the store refuses its later pages too.
+                    # Barred and declined pages count as stored, or they would be offered again.
+                    is_complete &= write.complete or write.is_barred or write.is_declined
+                if not is_complete:
+                    break
+            if writes:
+                end_batch()
         finally:
+            for write in writes:
+                write.abort()
             if commit is not None:
                 commit.result()
         return is_complete
 
-    def _copy(self, job: Offload, move: Move, fence: Fence) -> None:
-        if size_bytes := move.size_bytes:
-            self._copier.offload([move], fence)
-            self._events.offloaded(size_bytes)
+    def _copy(self, job: Offload, moves: Sequence[Move], fence: Fence) -> None:
+        if moves := [move for move in moves if move.size_bytes]:
+            self._copier.offload(moves, fence)
+            self._events.offloaded(sum(move.size_bytes for move in moves))
         if job.is_abandoned:
             raise _AbandonedError
         self._moved_at = time.monotonic()

@@ -136,10 +136,15 @@ def test_a_groups_small_blocks_are_copied_together_and_pass_the_audit(layout, se
     audited = settings.model_copy(update={"audit_rate": 1.0})
     with Engine(small_blocks(), audited, layout, tp=2) as engine:
         launches = engine.ranks[0].gpu.launches
-        engine.compute(TOKENS)
         launches.clear()
+        engine.compute(TOKENS)
         assert engine.restore(TOKENS) == 192
-        assert [launch[0] for launch in launches].count("scatter") == len(small_blocks())
+        kernels = [name for name, _ in launches]
+        assert (len(pools_of(engine)), kernels.count("gather"), kernels.count("scatter")) == (
+            13,
+            3,
+            3,
+        )
 
 
 @pytest.mark.parametrize(
