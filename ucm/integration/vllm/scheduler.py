@@ -41,6 +41,9 @@ class Scheduler:
         self._manager = manager
         self._page_size = events.page_size
         self._needs = Needs(manager, tables, events.page_size)
+        alignment = manager.kv_cache_config.cache_hit_alignment_tokens or events.page_size
+        has_states = any(table.kind == "state" for table in tables)
+        self._has_states_within_pages = has_states and alignment < events.page_size
         self._tickets: dict[str, VllmTicket] = {}
         self._running: set[str] = set()
         self._claims: dict[str, Claim] = {}  # They outlive a request that is aborted in mid-load.
@@ -83,10 +86,8 @@ class Scheduler:
         pages = self._with_tails(ticket, lengths) if self._needs.tails else max(lengths, default=0)
         if pages is None:
             return None
-        if requests.has_windows and (shared := requests.stored_pages(prefix.keys)) > pages:
-            # Prompts branch here. vLLM keeps a window or state at such a point, and so do we.
-            branch = device_tokens + shared * self._page_size
-            request.shared_prefix_boundary = max(request.shared_prefix_boundary, branch)
+        if requests.has_windows:
+            self._choose_resume_point(ticket, prefix, pages)
         return pages * self._page_size
 
     def admit(self, request: Any, groups: Sequence[Sequence[Any]], tokens: int) -> None:
@@ -179,6 +180,17 @@ class Scheduler:
             ticket.are_tails_fetched = False
             requests.fetch(ticket, prefix)
         return requests.hurry(ticket) is not Outcome.PENDING
+
+    def _choose_resume_point(self, ticket: VllmTicket, prefix: Prefix, hit_pages: int) -> None:
+        """vLLM keeps a window or a state at one point that we may choose, and then so do we."""
+        request, size, first = ticket.request, self._page_size, prefix.device_tokens
+        is_chosen = request.shared_prefix_boundary > first + hit_pages * size
+        if (shared := self.cache.requests.stored_pages(prefix.keys)) > hit_pages:
+            branch = first + shared * size  # Prompts part here.
+            request.shared_prefix_boundary = max(request.shared_prefix_boundary, branch)
+        elif self._has_states_within_pages and ticket.wishes.store and not is_chosen:
+            # The state that vLLM keeps for the prompt's end is seldom at the end of a page.
+            request.shared_prefix_boundary = first + len(prefix.keys) * size
 
     def _with_tails(self, ticket: VllmTicket, lengths: Sequence[int]) -> int | None:
         """The longest of these hits that has its tails too, or None while those are being read."""
