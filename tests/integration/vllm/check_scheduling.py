@@ -10,6 +10,7 @@ from vllm.v1.kv_cache_interface import KVCacheGroup
 from tests.integration.vllm.check_layouts import WINDOW, group, heads
 from tests.integration.vllm.simulation import Simulation, Turn, compare_with_own_cache
 from tests.support.server import Folders
+from ucm.integration.vllm.tickets import Needs
 
 CHUNK, DRAFT = managers.ChunkedLocalAttentionManager, managers.DFlashSlidingWindowManager
 FULL = group("full", heads(2))
@@ -103,3 +104,14 @@ def test_preempted_requests_resume_from_their_stored_pages(groups, folders):
     with simulated(groups, blocks=150) as simulation:
         simulation.run(*(Turn(simulation.text(700), 200, answer_tokens=400) for _ in range(5)))
         assert simulation.counts["preemptions"] and simulation.counts["checked blocks"]
+
+
+def test_the_stamps_catch_a_pool_that_is_not_restored(folders, monkeypatch):
+    runs = Needs.runs
+    with simulated(CHUNKED) as simulation:
+        text = simulation.text(400)
+        simulation.run(Turn(text, 300))
+        simulation.flush()
+        monkeypatch.setattr(Needs, "runs", lambda *args: runs(*args)[:-1])
+        with pytest.raises(AssertionError, match="wrong KV in chunk"):
+            simulation.run(Turn(text, 300))

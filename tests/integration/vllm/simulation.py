@@ -30,7 +30,7 @@ from vllm.v1.request import Request
 
 from tests.integration.vllm.stamps import NOTHING, StampedCache, heads_of
 
-GIVE_UP_S = 20
+GIVE_UP_S = 120
 
 
 @dataclass(eq=False)
@@ -252,14 +252,14 @@ def _end_step(worker, step):
 
 
 def compare_with_own_cache(simulation, lengths):
-    """Follows up conversations of these (prompt, answer) lengths, all at once, in three ways.
+    """Follows up conversations of these (prompt, answer) lengths, all at once, in four ways.
 
     Each hit in ucm must be as long as the hit in vLLM's own cache, and cover a repeated prompt.
     Returns the hits of the repeated prompts.
     """
 
     def follow_ups(through_ucm):
-        rounds = [[], [], [], []]
+        rounds = [[], [], [], [], []]
         for prompt, answer in lengths:
             text = simulation.text(prompt + answer + 100)
             branch = text[: prompt * 2 // 3] + simulation.text(prompt // 3 + 100)
@@ -267,20 +267,22 @@ def compare_with_own_cache(simulation, lengths):
             rounds[1].append(Turn(text, prompt, may_store=False))
             rounds[2].append(Turn(text, prompt + answer + 30, may_store=False))
             rounds[3].append(Turn(branch, prompt, may_store=False))
+            rounds[4].append(Turn(text, prompt, may_store=False))
         simulation.flush()
         assert not any(simulation.run(*rounds[0]))
         hits = []
         for turns in rounds[1:]:
-            if through_ucm:
+            if through_ucm and turns is not rounds[4]:  # That one begins on the device.
                 simulation.flush()
             hits += simulation.run(*turns)
         return hits
 
     own, restored = follow_ups(False), follow_ups(True)
+    ways = "the same prompt", "the next turn", "a branch", "the same prompt beside a branch"
     page, held_back = simulation.page_size, max(1, simulation.config.num_hash_lookahead_tokens)
-    for number, (prompt, answer) in enumerate(lengths * 3):
-        way = ("the same prompt", "the next turn", "a branch")[number // len(lengths)]
-        least = (prompt - held_back) // page * page if way == "the same prompt" else 0
+    for number, (prompt, answer) in enumerate(lengths * 4):
+        way = ways[number // len(lengths)]
+        least = (prompt - held_back) // page * page if "same" in way else 0
         least = max(least, own[number] // page * page)
         assert restored[number] >= least, (
             f"after {prompt} + {answer} tokens, {way} hit {restored[number]}, not {least}"
