@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ucm.cache.wishes import read_wishes
+from ucm.cache.base import read_wishes
 from ucm.logger.logger import forget_repeats
 from ucm.store.labels import MAX_KEEP_S, tenant_name, tenant_named, tenant_of
 

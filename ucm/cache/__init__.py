@@ -1,6 +1,4 @@
-"""A request's life in the cache, for any engine. `rank_cache.RankCache` puts the steps together.
+"""A request's life in the cache, for any engine. Start with `base`, which has the contract.
 
-    device ──offloads──▶ host RAM ──▶ SSD, remote ──stagings──▶ host RAM ──loads──▶ device
-
-Finding a prefix needs no tensors: a scheduler that has no KV pool uses `finder.Finder` alone.
+device ──offloads──▶ host RAM ──▶ SSD, remote ──fetch──▶ host RAM ──pins, loads──▶ device
 """

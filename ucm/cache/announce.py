@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from ucm.cache.shelves import Shelves
+from ucm.cache.context import Shelves
 from ucm.store.watch import Arrived as Arrived
 from ucm.store.watch import Left as Left
 from ucm.store.watch import Watch

@@ -20,18 +20,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from ucm.cache.announce import Announcer, Arrived, Left
+from ucm.cache.context import Context, CurrentNamespace
 from ucm.cache.copies import CachedCopies, CopyPath
 from ucm.cache.loads import BatchLoad, RequestLoad
 from ucm.cache.offloads import Offload
-from ucm.cache.parts import WHOLE, Split, Topology
 from ucm.cache.payoff import MOST_DECODING
 from ucm.cache.pins import Claim
-from ucm.cache.pools import PageRun, Pool
+from ucm.cache.pools import WHOLE, PageRun, Pool, Split, Topology
 from ucm.cache.preparation import create_tier_in_background, set_device_memory_aside
 from ucm.cache.requests import CachedRequests, report_match
-from ucm.cache.startup import Context, CurrentNamespace
-from ucm.cache.tickets import Prefix, Ticket
-from ucm.cache.wishes import Wishes, read_wishes
+from ucm.cache.tickets import Prefix, Ticket, Wishes, read_wishes
 from ucm.config import Settings
 from ucm.store import Label, Outcome, PageFormat, Store
 from ucm.telemetry.config_line import EngineFacts

@@ -6,11 +6,11 @@ import atexit
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from ucm.cache.context import Context
 from ucm.cache.loads import BatchLoad, Loads, RequestLoad
 from ucm.cache.offloads import Offload, Offloads
 from ucm.cache.pins import Claim
 from ucm.cache.pools import PageRun, Pool
-from ucm.cache.startup import Context
 from ucm.store import Hit, Label, Shelf
 from ucm.telemetry.faults import contained, report_fault
 from ucm.transfer import Copier, MappedTier, Move

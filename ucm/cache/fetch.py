@@ -16,9 +16,9 @@ import time
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 
+from ucm.cache.context import Context
 from ucm.cache.payoff import GRACE_S, PROBE_INTERVAL_S, Crowd, Payoff
 from ucm.cache.pins import Budget
-from ucm.cache.startup import Context
 from ucm.cache.tickets import Prefix, Ticket
 from ucm.store import Outcome, Query, Reach, Staging, Store, Tier, now
 from ucm.store.tiers import reason_of

@@ -1,16 +1,21 @@
-"""Copies hits from host RAM to the device, a batch of requests at a time."""
+"""Copies hits from RAM to the device, a batch of requests at a time, and audits a sample."""
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ucm.cache.audit import Audit
+import numpy as np
+
 from ucm.store import Hit, Shelf, TierCounts
 from ucm.telemetry.events import Events
 from ucm.telemetry.faults import contained, report_fault
 from ucm.transfer import Copier, Copy, Move, TransferError
 from ucm.transfer.base import FailedLoad
+
+# Reading back takes device memory outside the engine's budget, so it goes a little at a time.
+READ_BACK_BYTES = 64 << 20
 
 
 @dataclass
@@ -120,3 +125,41 @@ class Loads:
             pages = sum(sum(request.tiers or ()) for request in batch.requests)
             self._copied(pages, copy.elapsed_ms / 1000)
         return not failure
+
+
+class Audit:
+    """Reads loads back from the device, and compares them with the store's checksums."""
+
+    def __init__(self, rate: float, copier: Copier, events: Events) -> None:
+        self._rate = rate
+        self._copier = copier
+        self._events = events
+        self._random = random.Random()  # Engines seed the module's generator, and rely on it.
+
+    def samples(self) -> bool:
+        return self._rate > 0 and self._random.random() < self._rate
+
+    def check(self, rid: str, moves: Sequence[tuple[Shelf, Move]]) -> bool:
+        """False if the device holds other bytes than were stored. The load must have finished."""
+        intact = True
+        for shelf, move in moves:
+            try:
+                wrong_pages = self._wrong_pages(shelf, move)
+            except Exception as error:
+                report_fault("an audit", error)
+                continue
+            self._events.audited(rid, shelf.format.pool, len(move.offsets), wrong_pages)
+            intact &= wrong_pages == 0
+        return intact
+
+    def _wrong_pages(self, shelf: Shelf, move: Move) -> int:
+        layout = move.layout
+        step = max(1, READ_BACK_BYTES // (layout.part_bytes * move.offsets.shape[1]))
+        wrong = 0
+        for start in range(0, len(move.offsets), step):
+            offsets = move.offsets[start : start + step]
+            indices = move.indices[start * layout.page_size : (start + step) * layout.page_size]
+            payloads = self._copier.read_back(Move(layout, indices, offsets))
+            matches = shelf.checksums_match(offsets, payloads).reshape(offsets.shape)
+            wrong += int(np.count_nonzero(~matches.all(axis=1)))
+        return wrong

@@ -16,8 +16,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 
+from ucm.cache.context import Shelves, unbroken_pages
 from ucm.cache.pools import PageRun
-from ucm.cache.shelves import Shelves, unbroken_pages
 from ucm.store import Label, Reservation, Shelf
 from ucm.telemetry.events import Events
 from ucm.telemetry.faults import report_fault

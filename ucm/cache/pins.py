@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from ucm.cache.shelves import Shelves
+from ucm.cache.context import Shelves
 from ucm.cache.tickets import Prefix, Ticket
 from ucm.store import Charge, Hit, TierCounts
 

@@ -1,4 +1,7 @@
-"""An engine's KV pools and their pages, as the cache sees them."""
+"""An engine's KV pools and their pages, and which parts of a page each rank holds.
+
+Parts are numbered so that they do not depend on the TP size.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from ucm.store import PageFormat
-from ucm.store.labels import NO_LABEL, Label
+from ucm.store.options import MAX_PARTS
 from ucm.transfer import PoolLayout
 
 
@@ -35,7 +38,7 @@ class PageRun:
     """Consecutive pages of one pool. `slots` has one device slot for each of their tokens.
 
     `parent` is the key of the page before the first, if there is one. Only offloads need the last
-    three fields.
+    two fields.
 
     With `only_if_missing`, the pages were stored before, and are copied again only from the first
     one that neither RAM nor the SSD still has.
@@ -45,5 +48,56 @@ class PageRun:
     keys: Sequence[str]
     slots: torch.Tensor
     parent: str | None = None
-    label: Label = NO_LABEL
     only_if_missing: bool = False
+
+
+@dataclass(frozen=True)
+class Split:
+    """A page cut into `total` parts, of which this rank holds `mine` and this host `hosted`."""
+
+    total: int
+    mine: range
+    hosted: range
+    meaning: str
+
+
+WHOLE = Split(1, range(1), range(1), "the same on every rank")
+
+
+@dataclass(frozen=True)
+class Topology:
+    """This rank's place in its attention-TP group, the ranks that together hold one request's KV.
+
+    `host_ranks` are those of the group on this host (None: all). `kv_heads` and `window_kv_heads`
+    are the whole model's; 0 means that ranks must not be assumed to share a head.
+    """
+
+    rank: int = 0
+    size: int = 1
+    host_ranks: range | None = None
+    kv_heads: int = 0
+    window_kv_heads: int = 0
+
+    def by_head(self, local_heads: int, model_heads: int = 0) -> Split:
+        """Split by global KV head, or by groups of heads where there are too many.
+
+        A rank with one head may share it with its neighbours, which only `model_heads` can tell.
+        If in doubt, heads count as unshared: that only costs space, while the opposite mistake
+        would restore wrong bytes.
+        """
+        shared = local_heads == 1 and model_heads > 0 and self.size % model_heads == 0
+        heads = model_heads if shared else local_heads * self.size
+        divisors = (n for n in range(1, local_heads + 1) if local_heads % n == 0)
+        group = next((n for n in divisors if heads // n <= MAX_PARTS), local_heads)
+        return self._split(heads // group, f"{heads} KV heads, {group} to a part")
+
+    def by_rank(self) -> Split:
+        """For state that each model shards in its own way, so only this TP size can read it."""
+        return self._split(self.size, f"a part for each rank of TP {self.size}")
+
+    def _split(self, total: int, meaning: str) -> Split:
+        def held_by(ranks: range) -> range:
+            return range(ranks.start * total // self.size, -(-ranks.stop * total // self.size))
+
+        mine = held_by(range(self.rank, self.rank + 1))
+        return Split(total, mine, held_by(self.host_ranks or range(self.size)), meaning)

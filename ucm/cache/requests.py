@@ -11,10 +11,9 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from ucm.cache.context import Context, leading_pages, unbroken_pages
 from ucm.cache.fetch import Fetches
 from ucm.cache.pins import Budget, Claim, Pins
-from ucm.cache.shelves import leading_pages, unbroken_pages
-from ucm.cache.startup import Context
 from ucm.cache.tickets import Prefix, Ticket
 from ucm.store import Outcome, Tier, TierCounts
 from ucm.telemetry.events import Events, Match

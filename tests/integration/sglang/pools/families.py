@@ -21,7 +21,7 @@ from sglang.srt.mem_cache.minimax_m3_nvfp4_pool import MiniMaxM3Nvfp4KVPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
-from ucm.cache.parts import Topology
+from ucm.cache.base import Topology
 from ucm.integration.sglang.pools.describe import describe_pools
 
 PAGES = 12

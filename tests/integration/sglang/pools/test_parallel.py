@@ -7,7 +7,7 @@ from sglang.srt.configs.model_config import ModelConfig
 from tests.integration.sglang.pools.families import Model, build, mha, place
 from tests.integration.sglang.pools.rig import page_keys
 from tests.support import models
-from ucm.cache.parts import Topology
+from ucm.cache.base import Topology
 from ucm.integration.sglang.pools.base import UnsupportedPool
 from ucm.integration.sglang.pools.describe import running_topology
 

@@ -1,20 +1,75 @@
-"""Opens the store for one process of an engine, and reports on it until it is closed."""
+"""What both sides of one process's cache share: the store, its shelves, the rates and reports."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ucm.cache.payoff import Payoff
-from ucm.cache.shelves import Shelves
+from ucm.cache.tickets import Prefix
 from ucm.config import Settings
 from ucm.identity import Namespace
-from ucm.store import PageFormat, Store
+from ucm.store import Need, PageFormat, Shelf, Store, Tier
 from ucm.telemetry.config_line import EngineFacts, log_config
 from ucm.telemetry.events import Events
 from ucm.telemetry.monitor import Monitor
 
 # Returns None while caching is suspended, and otherwise one object until the weights change.
 CurrentNamespace = Callable[[], Namespace | None]
+
+
+def unbroken_pages(shelf: Shelf, keys: Sequence[str]) -> int:
+    """How many pages come before the first that neither RAM nor the SSD has."""
+    return leading_pages(shelf.locate(keys) != Tier.ABSENT)
+
+
+def leading_pages(is_present: NDArray[np.bool_]) -> int:
+    missing = (~is_present).nonzero()[0]
+    return int(missing[0]) if len(missing) else len(is_present)
+
+
+class Shelves:
+    """`parts` says which parts of each pool's pages this rank holds."""
+
+    def __init__(
+        self,
+        store: Store,
+        parts: Mapping[PageFormat, range],
+        namespace: CurrentNamespace,
+    ) -> None:
+        self.store = store
+        self.namespace = namespace
+        self.is_closed = False
+        self._parts = parts
+        # Few pages have a window or a state, so only the other pools count towards a page's size.
+        chained = [fmt for fmt in parts if fmt.chained]
+        self.has_windows = len(chained) < len(parts)
+        self.page_bytes = sum(fmt.slot_bytes for fmt in chained or parts)
+        self.host_pages = store.capacity_pages(chained or list(parts))
+        self._bound_to: Namespace | None = None
+        self._shelves: dict[str, Shelf] = {}
+
+    def by_pool(self) -> Mapping[str, Shelf]:
+        """Each pool's shelf by the pool's name. It is empty while caching is suspended."""
+        namespace = self.namespace()
+        if namespace is None:
+            return {}
+        if namespace is not self._bound_to:
+            self._shelves = {
+                fmt.pool: self.store.shelf(namespace.id, fmt, parts)
+                for fmt, parts in self._parts.items()
+            }
+            self._bound_to = namespace
+        return self._shelves
+
+    def needs(self, prefix: Prefix) -> list[Need]:
+        """What the prefix needs of each pool. It is empty while caching is suspended."""
+        return [
+            Need(shelf, None if shelf.format.chained else prefix.windows[pool])
+            for pool, shelf in self.by_pool().items()
+        ]
 
 
 class Context:
