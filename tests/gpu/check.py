@@ -33,6 +33,7 @@ from tests.gpu.summary import INCOMPLETE, REHEARSAL, Summary
 ROOT = Path(__file__).resolve().parents[2]
 STEP_LIMIT_S, STOP_LIMIT_S = 1200, 20
 EXIT_STATUS = {PASSED: 0, FAILED: 1, INCOMPLETE: 3}
+FORMER_NAMES = {"bytes": "kernels"}  # as the first release documented it
 
 
 def parse(arguments):
@@ -48,6 +49,7 @@ def parse(arguments):
     add("--minutes", type=float, default=math.inf, help="stop whatever still runs after this long")
     add("--as-step", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args(arguments)
+    options.only = [FORMER_NAMES.get(choice, choice) for choice in options.only]
     if unknown := {choice.partition("/")[0] for choice in options.only} - set(STEPS):
         parser.error(f"there is no step {min(unknown)}, only {', '.join(STEPS)}")
     default = ROOT / "build" / ("gpu-rehearsal" if options.rehearse else "gpu-check")
