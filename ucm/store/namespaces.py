@@ -64,7 +64,7 @@ def record(
 
 def survey(folders: Iterable[Folder], host: Usage, disk: Usage) -> list[NamespaceInfo]:
     """The namespaces that hold pages, most recently started first."""
-    notes = _read_all(folders)
+    notes = read_notes(folders)
     found = []
     for tag in {*host, *disk}:
         note = notes.get(tag) or NamespaceInfo(f"unnamed-{tag:08x}")
@@ -76,9 +76,9 @@ def survey(folders: Iterable[Folder], host: Usage, disk: Usage) -> list[Namespac
 
 
 def copy_notes(sources: Sequence[Folder], targets: Sequence[Folder]) -> None:
-    notes = _read_all(sources)
+    notes = read_notes(sources)
     for target in targets:
-        present = _read_all([target])
+        present = read_notes([target])
         for tag, note in notes.items():
             if tag not in present or present[tag].last_started < note.last_started:
                 _write(target, note)
@@ -86,7 +86,7 @@ def copy_notes(sources: Sequence[Folder], targets: Sequence[Folder]) -> None:
 
 def prune(folder: Folder, in_use: set[int]) -> None:
     """Bounds the notes of namespaces that hold no page."""
-    idle = [(note.last_started, tag) for tag, note in _read_all([folder]).items()]
+    idle = [(note.last_started, tag) for tag, note in read_notes([folder]).items()]
     idle = sorted(item for item in idle if item[1] not in in_use)
     with contextlib.suppress(OSError, StoreError), folder.child(_SUBFOLDER) as notes:
         notes.remove(*(f"{tag:08x}.json" for _, tag in idle[:-_KEPT_WITHOUT_PAGES]))
@@ -104,7 +104,7 @@ def _write(folder: Folder, note: NamespaceInfo) -> None:
             notes.remove(draft)
 
 
-def _read_all(folders: Iterable[Folder]) -> dict[int, NamespaceInfo]:
+def read_notes(folders: Iterable[Folder]) -> dict[int, NamespaceInfo]:
     found: dict[int, NamespaceInfo] = {}
     for folder in folders:
         with (

@@ -15,7 +15,7 @@ from ucm.store.folders import LEDGER_PREFIX, Folder, note_number, private_root
 from ucm.store.host import attach_host, existing_folder
 from ucm.store.labels import tenant_name
 from ucm.store.namespaces import NamespaceInfo
-from ucm.store.options import StoreOptions, os_errors_explained
+from ucm.store.options import StoreError, StoreOptions, os_errors_explained
 
 MAX_LISTED = 100  # clients choose their salts, so there may be as many tenants as pages
 OTHERS = "others"
@@ -73,6 +73,17 @@ def status(options: StoreOptions) -> StoreStatus:
         found = namespaces.survey(everywhere, host_usage.namespaces, disk_usage.namespaces)
         tenants = _largest_tenants(host_usage, disk_usage)
         return StoreStatus(host, disk, found, _other_formats(options, everywhere), tenants)
+
+
+def holds_pages_with(options: StoreOptions, ingredient: str, value: str) -> bool:
+    """Whether RAM or the SSD holds pages of such a namespace. Tiers that fail hold none."""
+    with contextlib.suppress(OSError, StoreError):
+        folders = [existing_folder(options), *open_folders(options.disk_paths, create=False)]
+        notes = namespaces.read_notes(filter(None, folders)).values()
+        ids = {note.id for note in notes if note.ingredients.get(ingredient) == value}
+        # The notes outlast the pages, but they spare most callers a survey of the whole SSD.
+        return bool(ids) and any(space.id in ids for space in status(options).namespaces)
+    return False
 
 
 def unreached_tiers(options: StoreOptions) -> list[str]:

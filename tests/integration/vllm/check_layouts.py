@@ -20,6 +20,7 @@ from vllm.v1.kv_cache_interface import (
 from tests.integration.vllm.rig import Engine
 from tests.support.server import Folders
 from ucm.config import read_settings
+from ucm.store import admin
 
 TOKENS = list(range(3, 203))
 LAYOUTS = [layout.name for layout in KVCacheLayout]
@@ -175,7 +176,8 @@ def test_pages_have_the_names_that_release_0_2_gave(groups, pools, shapes, setti
         assert engine.restore(TOKENS) == 192
 
 
-def test_heads_that_release_0_2_stored_for_each_rank_go_on_hitting(settings):
+@pytest.mark.parametrize("after_a_reboot", [False, True])
+def test_heads_that_release_0_2_stored_for_each_rank_go_on_hitting(after_a_reboot):
     """It did not know that ranks repeat the heads of a draft, or of MiniMax-M3's sparse layers."""
 
     def engine(heads_known):
@@ -184,13 +186,20 @@ def test_heads_that_release_0_2_stored_for_each_rank_go_on_hitting(settings):
     def parts(engine):
         return engine.ranks[0].worker.handshake.tables[0].format.parts
 
-    with engine(2) as fresh:
-        assert parts(fresh) == 2
-    with engine(4) as released:
-        released.compute(TOKENS)
-    with engine(2) as upgraded:
-        upgraded.heads = 4
-        assert (parts(upgraded), upgraded.restore(TOKENS)) == (4, 192)
+    with Folders() as folders:
+        settings = read_settings(environ=folders.env | {"UCM_STAGE_TIMEOUT_MS": "60000"})
+        with engine(2) as fresh:
+            assert parts(fresh) == 2
+        with engine(4) as released:
+            released.compute(TOKENS)
+        if after_a_reboot:
+            folders.lose_host_tier()
+        with engine(2) as upgraded:
+            upgraded.heads = 4
+            assert (parts(upgraded), upgraded.restore(TOKENS)) == (4, 192)
+        admin.clear(settings.store_options(to_inspect=True))
+        with engine(2) as cleared:
+            assert parts(cleared) == 2
 
 
 def state_groups(**params):

@@ -6,6 +6,7 @@ global number of each head. The workers copy through the host build of the CUDA 
 
 import itertools
 import math
+import time
 import zlib
 from types import SimpleNamespace
 from unittest import mock
@@ -166,7 +167,9 @@ class Engine:
         return self._plan({})
 
     def _admit_hit(self, request):
-        if count := self.scheduler.match(request, 0):
+        while (count := self.scheduler.match(request, 0)) is None:
+            time.sleep(0.001)  # Its pages are being read.
+        if count:
             self.manager.allocate_slots(
                 request, 0, num_external_computed_tokens=count, delay_cache_blocks=True
             )

@@ -32,7 +32,8 @@ from ucm.integration.vllm.messages import Acks, Handshake, Load, Plan, Prefills,
 from ucm.integration.vllm.metrics import Recorder
 from ucm.integration.vllm.pools import UnsupportedCache, describe_pools, model_heads, page_size
 from ucm.ranks import Ranks
-from ucm.store import StoreError, admin
+from ucm.store import StoreError
+from ucm.store.usage import holds_pages_with
 from ucm.telemetry.events import Events
 from ucm.telemetry.faults import contained
 from ucm.transfer import TransferError
@@ -81,8 +82,9 @@ class Worker:
         describe = partial(describe_pools, self._cache_config, tensors, topology, stage=stage)
         found = describe(model_heads(layers))
         released = describe(model_heads(layers, as_in_0_2=True))
-        if released.shapes != found.shapes and _has_pages(self._settings, released.shapes):
-            found = released
+        if released.shapes != found.shapes:  # It takes more room, but its pages must still hit.
+            options = self._settings.store_options(to_inspect=True)
+            found = released if holds_pages_with(options, "shapes", released.shapes) else found
         self._pools = {pool.name: pool for pool in found.pools}
         backends = {layers[name].get_attn_backend().get_name() for name in tensors.keys() & layers}
         report.tables = found.tables
@@ -173,9 +175,3 @@ class Worker:
             for run in runs
             if run.blocks and run.pool in self._pools
         ]
-
-
-def _has_pages(settings: Settings, shapes: str) -> bool:
-    """Whether RAM or the SSD holds pages that were cut into these `Description.shapes`."""
-    spaces = admin.status(settings.store_options(to_inspect=True)).namespaces
-    return any(space.ingredients.get("shapes") == shapes for space in spaces)
