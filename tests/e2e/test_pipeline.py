@@ -6,7 +6,7 @@ from tests.support import models
 from tests.support.hits import leave_on_ssd_only, pinned_pages
 from tests.support.logs import wait_until
 from tests.support.restores import TOLERANCE, assert_same_answer, displace
-from tests.support.server import Folders, free_port
+from tests.support.server import MODEL_LOADS, Folders, free_port
 from tests.support.shared_servers import ADMIN_KEY
 from tests.support.stores import options_of
 from ucm.store import admin
@@ -174,4 +174,5 @@ def test_a_stage_with_nothing_but_windows_is_refused(new_server):
 @pytest.mark.long
 def test_a_stage_without_a_recurrent_layer_is_refused(new_server):
     log = new_server(models.nemotron(pattern="M***"), FLAGS, start=False).start_fails()
-    assert "SGLANG_PP_LAYER_PARTITION" in log, log[-3000:]
+    assert log.count("SGLANG_PP_LAYER_PARTITION") == 1, log[-3000:]
+    assert MODEL_LOADS not in log

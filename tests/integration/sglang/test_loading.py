@@ -35,8 +35,9 @@ def folders():
 def load_weights(monkeypatch, folders, host_size, original):
     settings = read_settings({"host_path": str(folders.host), "host_size": host_size})
     monkeypatch.setattr(startup, "_early_settings", lambda: settings)
-    runner = SimpleNamespace(device="cpu", gpu_id=None)
-    startup.load_weights(original, SimpleNamespace(tp_worker=SimpleNamespace(model_runner=runner)))
+    monkeypatch.setattr(startup, "_model_problem", lambda _args: None)
+    worker = SimpleNamespace(model_runner=SimpleNamespace(device="cpu", gpu_id=None))
+    startup.load_weights(original, SimpleNamespace(server_args=None, tp_worker=worker))
 
 
 def test_the_tier_is_created_while_the_weights_load(monkeypatch, folders):

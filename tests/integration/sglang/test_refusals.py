@@ -6,6 +6,7 @@ import pytest
 from sglang.srt.runtime_context import get_context
 
 from tests.support import models
+from ucm.integration.sglang import startup
 from ucm.integration.sglang.length_limit import length_limit
 from ucm.integration.sglang.pools.base import UnsupportedPool
 from ucm.integration.sglang.refusals import option_problem
@@ -50,3 +51,26 @@ def test_long_rope_where_ucm_cannot_follow_the_tree(components, config, named):
         pytest.raises(UnsupportedPool, match=named),
     ):
         length_limit(get_context().server_args, components)
+
+
+PREFETCH = {"unified_cache_external_linker_config": {"load_mode": "prefetch"}}
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "named"),
+    [
+        (models.long_rope, PREFETCH, "with load_mode=prefetch"),
+        (models.vision, {"model_impl": "transformers"}, "its Transformers backend"),
+        (lambda: models.nemotron(pattern="M***"), {"pp_size": 2}, "of the kind 'mamba'"),
+        (lambda: models.nemotron(pattern="MMM*"), {"pp_size": 2}, "of the kind 'kv'"),
+        (models.long_rope, {}, None),
+        (models.vision, {}, None),
+        (models.nemotron, {"pp_size": 2}, None),
+        (models.short_conv, {}, None),
+        (models.gpt_oss, {"pp_size": 2}, None),
+    ],
+)
+def test_a_model_is_refused_from_its_configuration_alone(model, options, named):
+    with get_context().override_server_args(device="cpu", model_path=str(model()), **options):
+        problem = startup._model_problem.__wrapped__(get_context().server_args)
+    assert problem is None if named is None else named in problem

@@ -7,13 +7,18 @@ from __future__ import annotations
 
 import secrets
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
 from sglang.srt.arg_groups.overrides import resolved_view
+from sglang.srt.configs.hybrid_arch import mambaish_config
+from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.distributed.utils import get_pp_indices
 from sglang.srt.mem_cache.utils import get_hash_str
+from sglang.srt.model_loader.utils import get_resolved_model_impl
 from sglang.srt.runtime_context import get_memory, get_parallel, get_serving
 
 from ucm.cache.base import (
@@ -32,7 +37,7 @@ from ucm.integration.sglang.captures import Captures, find_captures
 from ucm.integration.sglang.identity.identity import Identity
 from ucm.integration.sglang.legacy import BlockingVote
 from ucm.integration.sglang.length_limit import LengthLimit, length_limit
-from ucm.integration.sglang.pools.base import PoolSet, UnsupportedPool
+from ucm.integration.sglang.pools.base import KV, STATE, WINDOW, PoolSet, UnsupportedPool
 from ucm.integration.sglang.pools.describe import describe_pools
 from ucm.integration.sglang.ranks import Replica, current_ranks
 from ucm.integration.sglang.refusals import WITHOUT_UCM, names_ucm, option_problem
@@ -69,6 +74,8 @@ def load_weights(original: Original, scheduler: Any) -> None:
     """Around the loading of the weights, after which SGLang sizes its pool."""
     settings = _early_settings()
     if settings is not None:
+        if (problem := _model_problem(scheduler.server_args)) is not None:
+            _replica_without_tree().stop(problem)
         create_tier_in_background(settings)
     original(scheduler)
     if settings is not None:
@@ -87,6 +94,40 @@ def _early_settings() -> Settings | None:
         )
     except SettingsError:
         return None  # The linker reads them again, and then stops all ranks together.
+
+
+@contained("checking the model before its weights load", None)
+def _model_problem(server_args: Any) -> str | None:
+    """Foresees from the model's configuration what `make_tree` and `open_all` would refuse."""
+    model = ModelConfig.from_server_args(server_args)
+    if model.is_multimodal and get_resolved_model_impl(model).value == "transformers":
+        return (
+            "SGLang keeps no prefix cache for a multimodal model on its Transformers backend. "
+            f"Choose a model that SGLang implements itself, or {WITHOUT_UCM}."
+        )
+    layers = {KV: model.full_attention_layer_ids, WINDOW: model.swa_attention_layer_ids}
+    if (recurrent := mambaish_config(model)) is not None:
+        layers[KV] = layers[KV] or recurrent.full_attention_layer_ids
+        layers[STATE] = recurrent.mamba2_cache_params.layers
+    try:
+        length_limit(server_args, {KV, *(kind for kind, ids in layers.items() if ids)})
+    except UnsupportedPool as error:
+        return str(error)
+    stages = get_parallel().pp_size
+    spans = [range(*get_pp_indices(model.num_hidden_layers, n, stages)) for n in range(stages)]
+    return _uneven_stages(
+        [{kind for kind, ids in layers.items() if set(span) & set(ids or ())} for span in spans]
+    )
+
+
+def _replica_without_tree() -> Replica:
+    parallel = get_parallel()
+    groups = SimpleNamespace(
+        attn_tp_cache_group=parallel.attn_tp_group.cpu_group,
+        tp_cache_group=None,
+        pp_size=parallel.pp_size,
+    )
+    return Replica(groups, all_stages=True)
 
 
 def make_tree(original: Original, ctx: Any) -> Any:
@@ -123,7 +164,7 @@ def open_all(
     except (SettingsError, UnsupportedPool) as error:
         problem = str(error)
     _stop_on_any(problem, replica)
-    _stop_on_any(_uneven_stages(pools, replica), replica)
+    _stop_on_any(_uneven_stages(replica.gather({pool.source for pool in pools.pools})), replica)
     ingredients = pools.ingredients | (limit.rule.ingredients if limit else {})
     identity = Identity(server_args, params, settings, ingredients)
     ranks = current_ranks()
@@ -159,15 +200,13 @@ def _check_engine(server_args: Any, replica: Replica) -> None:
     get_hash_str(array("q", [0]), None, page_size=1)
 
 
-def _uneven_stages(pools: PoolSet, pipeline: Replica) -> str | None:
-    """Why the pipeline cannot start, if a stage lacks a kind of pool. Every rank must call it.
+def _uneven_stages(kinds: Sequence[set[str]]) -> str | None:
+    """Why the pipeline cannot start, if a stage lacks a kind of pool that another has.
 
     SGLang handles a window differently on a stage that stores none, so the stages would disagree.
     """
-    kinds = pipeline.gather(frozenset(pool.source for pool in pools.pools))
-    if len(set(kinds)) == 1:
+    if not (lacking := min(set.union(*kinds) - set.intersection(*kinds), default=None)):
         return None
-    lacking = min(frozenset.union(*kinds) - frozenset.intersection(*kinds))
     return (
         f"one pipeline stage has no layer of the kind {lacking!r}, while another has. Give every "
         "stage a layer of each kind, with a smaller --pp-size or with SGLANG_PP_LAYER_PARTITION."
