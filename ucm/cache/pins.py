@@ -35,11 +35,12 @@ class Budget:
         charge = self._shared.charge(max(more_bytes, 0), force)
         if charge is None:
             return False
-        if not force and self._held_bytes > _HELD_TO_LEFT * self._left_bytes():
+        if not force and self._held_bytes and self._held_bytes > _HELD_TO_LEFT * self._left_bytes():
             charge.release()
             return False
-        charge.size_bytes = size_bytes
-        self.release(ticket)
+        if old is not None:
+            charge.size_bytes = size_bytes
+            self.release(ticket)
         self._charges[ticket] = charge
         self._held_bytes += size_bytes
         return True
