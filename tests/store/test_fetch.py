@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.stores import FORMAT, chain, in_ram, on_ssd_only, put, restore
+from tests.support.stores import FORMAT, chain, eventually, in_ram, on_ssd_only, put, restore
 from ucm.store import Label, Need, Outcome, PageFormat, Query, Reach, Tier, admin
 
 KEYS, LABEL = chain("a", 12), Label(7)
@@ -59,3 +59,14 @@ def test_a_fetch_reads_what_it_is_told_and_the_pages_keep_their_tenant(spread, u
         assert staging.outcome is Outcome.WHOLE
         assert in_ram(spread, KEYS) == staging.staged_pages == 3 + sum(reads.values())
     assert admin.clear(store.options, tenant=LABEL.tenant).host_pages == staging.staged_pages
+
+
+def test_a_staging_pins_no_more_than_it_reports(open_store):
+    """The host's budget of pins is charged with `staged_pages`."""
+    shelf = open_store().shelf("model", FORMAT)
+    on_ssd_only(shelf, KEYS[:4])
+    with shelf.store.fetch(Query(KEYS, [Need(shelf)], LABEL), len(KEYS), 60) as staging:
+        assert put(shelf, KEYS[4:], KEYS[3]) and shelf.store.flush(60)
+        staging.wait()
+        assert staging.staged_pages == 4
+        eventually(lambda: shelf.store.stats()["host"].pinned_pages == 4)

@@ -295,12 +295,12 @@ class Staging:
         self._ended += ended
         self._rounds += 1
         found_pages = max(transfer.wanted_pages for transfer in ended)
+        self.wanted_pages = max(self.wanted_pages, found_pages)
         if found_pages > self._hit.pages:
             earlier = self._hit
-            self._hit = Hit(local, self._query.hashes, self._query.needs, self._upto)
+            self._hit = Hit(local, self._query.hashes, self._query.needs, self.wanted_pages)
             earlier.release()
-        self.wanted_pages = max(self.wanted_pages, found_pages)
-        self.staged_pages = min(self._hit.pages, self.wanted_pages)
+        self.staged_pages = self._hit.pages
         now = time.monotonic()
         self.elapsed_ms = (max(each.ended_at or now for each in ended) - self._started_at) * 1e3
         remote_added = found_pages > self._round_local_pages
