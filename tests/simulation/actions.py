@@ -274,6 +274,7 @@ def slow_spell(run):
     for prompt in prompts:
         request = _arrive(run, server, prompt._replace(length=MOST_PAGES))
         server.call("wait", request.rid, request.prompt, _PATIENCE_S)
+        request.is_hurried = True
         rng.choice([_abort, _drop])(run, request)
     run.fleet.mend()
     rng.choice([clear, pass_minutes])(run)

@@ -48,6 +48,7 @@ class Request:
     state: State = State.WAITING
     hit: int = 0  # the pages that it has been promised, or has claimed
     may_store: bool = True
+    is_hurried: bool = False  # Its scheduler has said that it would admit it now.
 
 
 class Model:
@@ -99,8 +100,9 @@ class Model:
         return next(lacking, prompt.length)
 
     def most_pinned(self, host, ram_pages):
-        """Admitted requests pin their hits. All others together pin half of the RAM at most."""
+        """Waiting requests pin half of the RAM at most. Hurried and admitted ones come on top."""
         waiting = self.in_state(State.WAITING, State.DROPPED, State.PROMISED, host=host)
         admitted = self.in_state(State.ADMITTED, host=host)
-        wanted_pages = sum(request.prompt.length for request in waiting)
-        return min(wanted_pages, ram_pages // 2) + sum(request.hit for request in admitted)
+        hurried = sum(request.prompt.length for request in waiting if request.is_hurried)
+        others = sum(request.prompt.length for request in waiting) - hurried
+        return min(others, ram_pages // 2) + hurried + sum(request.hit for request in admitted)

@@ -76,7 +76,8 @@ def no_file_holds_what_is_gone(run):
 def every_page_has_a_tenant(run):
     """`ucm clear --salt` would overlook one that has none."""
     for host in run.fleet.hosts:
-        assert "unknown" not in [usage.tenant for usage in admin.status(host.options).tenants]
+        tenants = [usage.tenant for usage in admin.status(host.options).tenants]
+        assert "unknown" not in tenants, f"host {host} holds pages that have lost their tenant"
 
 
 @at_rest
