@@ -9,7 +9,7 @@ from ucm.cli import common
 from ucm.config import Settings
 from ucm.config.settings import NAMES, variable_of
 from ucm.logger import init_logger
-from ucm.store.passwords import without_passwords
+from ucm.store.remote.url import without_passwords
 from ucm.units import format_duration, format_size
 
 logger = init_logger(__name__)

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from ucm.logger import LEVELS
 from ucm.store import StoreError
-from ucm.store.passwords import without_passwords
+from ucm.store.remote.url import SCHEMES, parse_url, without_passwords
 from ucm.units import KIB, MIB, parse_duration, parse_size
 
 T = TypeVar("T")
@@ -239,8 +239,6 @@ def paths(value: object) -> tuple[Path, ...]:
 
 
 def remote_url(value: object) -> str:
-    from ucm.store.remote.url import SCHEMES, parse_url  # loaded only where the tier is on
-
     url = text(value)
     if url.startswith("/"):
         raise ValueError(f"expected a URL; did you mean file://{url}?")

@@ -6,9 +6,8 @@ import pytest
 
 from ucm.config import SettingsError, load_settings
 from ucm.store.options import StoreError
-from ucm.store.passwords import without_passwords
 from ucm.store.remote import parse_url
-from ucm.store.remote.url import FileUrl, MooncakeUrl, RedisUrl, S3Url
+from ucm.store.remote.url import FileUrl, MooncakeUrl, RedisUrl, S3Url, without_passwords
 
 
 @pytest.mark.parametrize(
