@@ -9,6 +9,7 @@ from tests.support.hits import HIT, PROMPT, assert_restored, metric, pinned_page
 from tests.support.logs import wait_until
 from tests.support.server import Server
 from tests.support.shared_servers import on
+from tests.support.steering import HELD_OFFLOADS
 
 RANK_1_CANNOT_OPEN = """
 from sglang.srt.runtime_context import get_parallel
@@ -150,21 +151,21 @@ def test_audit_counts_and_logs_a_spoiled_copy(server, tmp_path):
     ],
     ids=str,
 )
-def test_sigterm_closes_every_rank_after_its_offloads(tp1, new_server, folders, layout):
-    slow_offloads = """
-    import time
-    from ucm.cache.offloads import Offloads
+def test_sigterm_closes_every_rank_after_its_offloads(tp1, new_server, folders, layout, tmp_path):
+    report_closing = """
     from ucm.store import Store
 
     def register():
-        run_job, close = Offloads._run_job, Store.close
-        Offloads._run_job = lambda *args: time.sleep(1) or run_job(*args)
+        close = Store.close
         Store.close = lambda store: close(store) or print("STORE CLOSED", flush=True)
     """
-    server = new_server(folders=folders, plugins=[slow_offloads], **layout)
+    env = {"_UCM_HOLD": tmp_path / "hold"}
+    server = new_server(folders=folders, plugins=[HELD_OFFLOADS, report_closing], env=env, **layout)
+    env["_UCM_HOLD"].touch()
     ids = models.prompt(PROMPT)
     cold = server.generate(ids, 1)
     assert server.stop() == 0
+    assert "A HELD OFFLOAD WAS DRAINED" in server.log.text
     assert server.log.text.count("STORE CLOSED") == 2
     folders.lose_host_tier()
     tp1.reopen(folders=folders)

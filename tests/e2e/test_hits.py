@@ -6,6 +6,7 @@ from tests.support import models
 from tests.support.hits import HIT, PROMPT, assert_restored, store
 from tests.support.server import OLD_SGLANG
 from tests.support.shared_servers import on
+from tests.support.steering import HELD_OFFLOADS
 
 LPM = ["--schedule-policy", "lpm"]
 
@@ -64,20 +65,15 @@ def test_concurrent_requests_with_the_overlap_scheduler(server):
     assert [reply.cached_tokens for reply in replies[8:]] == [0] * 4
 
 
-def test_flush_right_after_a_request_is_not_refused_for_its_offload(new_server):
-    slow_offloads = """
-    import time
-    from ucm.cache.offloads import Offloads
-
-    def register():
-        run_job = Offloads._run_job
-        Offloads._run_job = lambda *args: time.sleep(0.5) or run_job(*args)
-    """
-    server = new_server(flags=["--disable-overlap-schedule"], plugins=[slow_offloads])
+def test_flush_right_after_a_request_is_not_refused_for_its_offload(new_server, tmp_path):
+    env = {"_UCM_HOLD": tmp_path / "hold"}
+    server = new_server(flags=["--disable-overlap-schedule"], plugins=[HELD_OFFLOADS], env=env)
+    env["_UCM_HOLD"].touch()
     ids = models.prompt(PROMPT)
     server.generate(ids, 1)
     server.get("/server_info")  # In the step right after a batch, SGLang itself refuses a flush.
     assert server.post("/flush_cache").status_code == 200
+    assert "A HELD OFFLOAD WAS DRAINED" in server.log.text
     assert server.generate(ids).external_tokens == HIT
 
 

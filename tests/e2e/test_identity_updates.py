@@ -8,38 +8,15 @@ import pytest
 
 from tests.support import models
 from tests.support.server import OLD_SGLANG, Server
+from tests.support.steering import HELD_OFFLOADS
 
 FULL = 96
 ADMIN = "test-admin-key"
 K_PROJ = "model.layers.0.self_attn.k_proj.weight"
 
-FAULTS = """
-    import os, threading
-
+MEMORY_SAVER = """
     def register():
-        hold_offloads()
-        fake_memory_saver()
-
-    def hold_offloads():
-        "While a file exists, an offload copies nothing until somebody waits for it."
-        from ucm.cache.offloads import Offloads
-
-        draining = threading.Event()
-
-        def run_job(self, *args, original=Offloads._run_job):
-            if os.path.exists(os.environ["_UCM_HOLD"]):
-                draining.wait(20)
-            return original(self, *args)
-
-        def drain(self, original=Offloads.drain):
-            draining.set()
-            original(self)
-            draining.clear()
-
-        Offloads._run_job, Offloads.drain = run_job, drain
-
-    def fake_memory_saver():
-        "What the real one does on a GPU: released memory comes back with other contents."
+        "Acts as the memory saver does on a GPU: released memory comes back with other contents."
         from sglang.srt.model_executor.model_runner import ModelRunner
         from sglang.srt.utils import torch_memory_saver_adapter as module
 
@@ -67,7 +44,11 @@ class Trainer(Server):
     """A server, with the calls that a trainer makes."""
 
     def __init__(self, flags=(), env=None, **options):
-        super().__init__(flags=[*flags, "--admin-api-key", ADMIN], plugins=[FAULTS], **options)
+        super().__init__(
+            flags=[*flags, "--admin-api-key", ADMIN],
+            plugins=[HELD_OFFLOADS, MEMORY_SAVER],
+            **options,
+        )
         self.hold = self.work / "hold"
         self.env = {"_UCM_HOLD": self.hold, **(env or {})}
         self.headers["Authorization"] = f"Bearer {ADMIN}"

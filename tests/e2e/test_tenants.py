@@ -2,7 +2,6 @@
 
 import json
 import secrets
-import time
 
 import pytest
 from click.testing import CliRunner
@@ -118,15 +117,16 @@ def test_a_cleared_tenant_is_in_no_file_and_another_keeps_its_hits(server, ucm):
     assert hit_after_flush(server, his, salt="bob") == 192
 
 
-def test_an_expired_page_misses_as_expired(tp1):
-    tp1.reopen(UCM_TTL="1s")
+def test_an_expired_page_misses_as_expired(tp1, folders, clock):
+    tp1.reopen(folders=folders, UCM_TTL="1h")
     prompt = text()
-    assert ask(tp1, prompt)["miss"] == "new"
-    settled(tp1)
-    time.sleep(1)
-    match = ask(tp1, prompt, OPT_OUT)
-    assert (match["hit_external_tokens"], match["miss"]) == (0, "expired")
-    wait_until(lambda: settled(tp1).disk.pages == 0, "the pages to be erased")
+    with clock.followed_by(tp1):
+        assert ask(tp1, prompt)["miss"] == "new"
+        settled(tp1)
+        clock.advance(3601)
+        match = ask(tp1, prompt, OPT_OUT)
+        assert (match["hit_external_tokens"], match["miss"]) == (0, "expired")
+        wait_until(lambda: settled(tp1).disk.pages == 0, "the pages to be erased")
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """Under vLLM, each kind of model and request gives the same answer from restored pages."""
 
 import shutil
-import time
 
 import pytest
 
@@ -177,11 +176,12 @@ def test_a_salt_keeps_tenants_apart_and_a_request_may_opt_out(server):
 
 
 @on("vllm_tp1")
-def test_an_expired_page_misses_as_expired(server):
-    server.reopen(UCM_TTL="1s")
+def test_an_expired_page_misses_as_expired(server, folders, clock):
+    server.reopen(folders=folders, UCM_TTL="1h")
     ids = models.prompt(PROMPT)
-    server.generate(ids, 1)
-    server.flush()
-    time.sleep(2)
-    (match,) = server.log.wait("CacheMatch", request_id=server.generate(ids, 1).rid)
+    with clock.followed_by(server):
+        server.generate(ids, 1)
+        server.flush()
+        clock.advance(3601)
+        (match,) = server.log.wait("CacheMatch", request_id=server.generate(ids, 1).rid)
     assert (match["hit_external_tokens"], match["miss"]) == (0, "expired")

@@ -30,6 +30,14 @@ class Clock:
     def set(self, seconds_since_1970):
         self.advance(seconds_since_1970 - self.now())
 
+    @contextlib.contextmanager
+    def followed_by(self, server):
+        """For a server that is running already. Give it folders of its own for that time."""
+        follow = "from ucm.store import _core; _core.follow_clock(PATH)"
+        server.inject_everywhere(follow, PATH=self.path)
+        yield
+        server.inject_everywhere(follow, PATH=None)
+
 
 @contextlib.contextmanager
 def settable_clock():

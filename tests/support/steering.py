@@ -7,6 +7,7 @@ from pathlib import Path
 from tests.support.server import Server
 
 PLUGIN = Path(__file__).with_name("steering_plugin.py")
+HELD_OFFLOADS = Path(__file__).with_name("held_offloads.py").read_text()
 LINKER = "/unified-cache/external-linker"
 
 RECONFIGURE = """
@@ -47,6 +48,10 @@ class SteeredServer(Server):
         with self._orders.open("a") as orders:
             orders.write(json.dumps([textwrap.dedent(source), variables], default=str) + "\n")
         self.flush()
+
+    def inject_everywhere(self, source, **variables):
+        """`inject`, for every process that has a store."""
+        self.inject(source, **variables)
 
     def detach(self):
         self.flush()
