@@ -130,6 +130,7 @@ class Settings(Choices):
             disk_size=self.disk_size,
             remote_url=self.remote_url,
             remote_size=self.remote_size,
+            remote_size_is_default="remote_size" in self.defaulted,
             host_size_is_default="host_size" in self.defaulted,
             disk_size_is_default="disk_size" in self.defaulted,
             disk_path_is_default="disk_path" in self.defaulted,

@@ -51,10 +51,11 @@ class StoreOptions:
     ttl_s: float | None = None  # a page that is unused for this long expires
     keep_share: float = 0.25  # of each local tier, for pages that a request wished to keep
     tenant_share: float | None = None  # of each local tier; tenants above it give way first
+    remote_size_is_default: bool = False
 
     @property
     def rules(self) -> tuple[int, float, float]:
-        """The last three fields, as an index takes them."""
+        """The TTL and the two shares, as an index takes them."""
         return math.ceil(self.ttl_s or 0), self.keep_share, self.tenant_share or 1.0
 
 

@@ -54,7 +54,14 @@ def clear(
                 _announce(agent, owner, _core.now() if idle_s is None else started - idle_s)
                 cursor, unknown = None, 0
                 while True:
-                    erased = agent.call("erase", owner, idle_s, cursor, timeout_s=_STEP_TIMEOUT_S)
+                    erased = agent.call(
+                        "erase",
+                        owner,
+                        idle_s,
+                        cursor,
+                        idle_s is not None,
+                        timeout_s=_STEP_TIMEOUT_S,
+                    )
                     objects, unknown = objects + erased.objects, unknown + erased.unknown_objects
                     if progress:
                         progress(objects)

@@ -53,7 +53,8 @@ def probe(
             session.call("connect", "", bandwidth)
             round_trip_s = statistics.median(session.timed("ping")[0] for _ in range(_PINGS))
             status = replace(status, reachable=True, round_trip_ms=round_trip_s * 1000)
-            status = replace(status, **vars(session.call("usage")))
+            usage = vars(session.call("usage"))
+            status = replace(status, error=usage.pop("refusal"), **usage)
             if bandwidth:
                 session.call("register", [(0, sample_bytes)])
                 write_s, read_s = session.transfer_sample()

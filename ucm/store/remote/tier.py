@@ -60,7 +60,14 @@ class RemoteTier:
         # Kept open for later agents: by then the path may name another file, or none.
         self._memory_fd = memory.folder.open(PAGES, os.O_RDWR)
         ttl_s, stall_s = options.ttl_s or math.inf, options.stall_timeout_s
-        backend = BackendOptions(options.remote_size, options.io_threads, stall_s, ttl_s)
+        backend = BackendOptions(
+            options.remote_size,
+            options.io_threads,
+            stall_s,
+            ttl_s,
+            options.remote_size_is_default,
+            is_server=True,
+        )
         spec = AgentSpec(url, self._memory_fd, memory.size, backend, prefault=memory.is_tmpfs)
         callers = 2 * url.readers + url.writers + 4  # two more askers, the refresher and upkeep
         self.supervisor = AgentSupervisor(

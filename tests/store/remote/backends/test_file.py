@@ -236,6 +236,7 @@ def test_use_is_exact_when_small_and_estimated_when_large(tmp_path, monkeypatch)
         "used_bytes": 1000 * SIZE,
         "capacity_bytes": 1 << 30,
         "objects": 1000,
+        "refusal": "",
     }
     monkeypatch.setattr(sweeper, "_SAMPLE_FILES", 400)
     assert host.backend.usage().used_bytes == pytest.approx(1000 * SIZE, rel=0.25)

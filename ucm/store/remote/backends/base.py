@@ -40,6 +40,8 @@ class BackendOptions:
     io_threads: int
     stall_timeout_s: float
     ttl_s: float = math.inf  # an object that is unused for this long counts as absent
+    capacity_is_default: bool = True  # the operator did not give the cap
+    is_server: bool = False  # not a command, so its cap and TTL are meant for the remote
 
 
 class RemoteUrl(ABC):
@@ -99,6 +101,7 @@ class Usage:
     used_bytes: int | None = None
     capacity_bytes: int | None = None
     objects: int | None = None
+    refusal: str = ""  # why it takes no new objects, and what to set
 
 
 class Listed(NamedTuple):
@@ -169,9 +172,20 @@ class Backend(ABC):
         """Says which objects need writing, makes room for them, and marks the others as used."""
         return [not is_there for is_there in self.touch(names, size)]
 
-    def erase(self, owner: Owner, idle_s: float | None, cursor: Any) -> Erased:
-        """Deletes some of the objects of `owner` that have been unused for `idle_s`."""
+    def erase(
+        self, owner: Owner, idle_s: float | None, cursor: Any, needs_ages: bool = False
+    ) -> Erased:
+        """Deletes some of the objects of `owner` that have been unused for `idle_s`.
+
+        An object of unknown age counts as old, or with `needs_ages` is an error.
+        """
         listed, cursor = self.scan(cursor)
+        undated = (each.name for each in listed if each.idle_s == math.inf)
+        if needs_ages and any(owner.includes(Owner.of(name)) for name in undated):
+            raise RemoteError(
+                "it cannot tell when some pages were last used: give this command the UCM_TTL "
+                "under which they were stored, or leave out --older-than"
+            )
         old = [each.name for each in listed if idle_s is None or each.idle_s >= idle_s]
         doomed = [name for name in old if owner.includes(Owner.of(name))]
         if doomed and (left := self.delete(doomed)):

@@ -261,9 +261,11 @@ class MooncakeBackend(Backend):
         del self._unscanned[-_SCAN_KEYS:]
         return self._dated(names), True if self._unscanned else None
 
-    def erase(self, owner: Owner, idle_s: float | None, cursor: Any) -> Erased:
+    def erase(
+        self, owner: Owner, idle_s: float | None, cursor: Any, needs_ages: bool = False
+    ) -> Erased:
         if idle_s is not None:
-            return super().erase(owner, idle_s, cursor)
+            return super().erase(owner, idle_s, cursor, needs_ages)
         prefixes = (KEY_PREFIX, _USED_PREFIX)
         counts = [self._client.remove_by_regex(f"^{p}{owner.pattern()}.*", True) for p in prefixes]
         _require(counts)
