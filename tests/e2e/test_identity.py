@@ -39,12 +39,13 @@ def test_the_same_weights_hit_at_another_path_until_one_value_changes(warm, new_
     assert [event["differs"] for event in server.log.events("CacheNamespace")] == ["weights"]
 
 
-def test_both_sglang_versions_hit_the_same_pages(old_tp1, tp1):
-    answer = old_tp1.generate(IDS).output_ids
+def test_another_sglang_version_misses_and_start_up_says_why(old_tp1, tp1):
+    old_tp1.generate(IDS)
     old_tp1.flush()
     tp1.reopen(folders=old_tp1.folders)
-    reply = tp1.generate(IDS)
-    assert (reply.external_tokens, reply.output_ids) == (FULL, answer)
+    assert hits_twice(tp1, IDS) == (0, FULL)
+    (other,) = tp1.log.wait("CacheNamespace")
+    assert (other["differs"], other["stored"]) == ("engine", f"sglang-{old_tp1.version}")
 
 
 # Without the variable or flags on the command line, ucm is first imported after the model loads.

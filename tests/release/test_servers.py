@@ -16,7 +16,7 @@ from tests.support import hits, models
 from tests.support.logs import wait_until
 from tests.support.server import Folders
 from tests.support.shared_servers import ADMIN_KEY
-from tests.support.steering import SteeredServer
+from tests.support.steering import SteeredServer, name_anew
 from tests.support.vllm_server import VllmServer
 from ucm.cli.main import cli
 from ucm.logger.output import configure_from_environment
@@ -46,6 +46,7 @@ FLAGS = {
     ],
     "vllm": ["--kv-transfer-config", json.dumps(CONNECTOR)],
 }
+OLD_PAGES = {"UCM_OLD_PAGES_ENGINE": "1.0.1"}  # It computed the samples.
 RELEASES = {"sglang": ["0.1.0", "0.2"], "vllm": ["0.2"]}
 
 
@@ -59,7 +60,8 @@ def released_model(engine, tmp_path_factory):
     """A server of the samples' model."""
     model = unpack("0.1.0", "sglang", tmp_path_factory.mktemp("sample")) / "model"
     new_server = VllmServer if engine == "vllm" else SteeredServer
-    server = new_server(model, FLAGS[engine], switch="off")
+    env = OLD_PAGES if engine == "sglang" else {}
+    server = new_server(model, FLAGS[engine], switch="off", env=env)
     server.headers["Authorization"] = f"Bearer {ADMIN_KEY}"
     with server:
         yield server
@@ -97,6 +99,25 @@ def test_stored_pages_hit_and_give_the_same_answer(released_model, engine, tier,
             # 0.1.0 noted no served name, so its namespace gains one.
             wait_for_served_names(server, {answers["namespace"]: "tiny"})
             server.reset()
+
+
+@pytest.mark.parametrize("engine", ["sglang"], indirect=True)
+def test_old_pages_miss_without_their_engine_and_start_up_names_the_step(released_model, tmp_path):
+    server, sample = released_model, unpack("0.2", "sglang", tmp_path)
+    answers = json.loads((sample / "answers.json").read_text())
+    prompt, salt = answers["disk"]["prompt"], answers["disk"]["salt"]
+    with Folders("8MiB", "8MiB") as folders:
+        shutil.copytree(sample / "disk", private_root(folders.disk))
+        name_anew(server)
+        server.reopen(folders=folders, UCM_OLD_PAGES_ENGINE="off")
+        (hint,) = server.log.wait("CacheNamespace", kind="old_pages", level="W")
+        assert hint["namespace"] == answers["namespace"]
+        assert server.generate(prompt, cache_salt=salt).cached_tokens == 0
+
+        name_anew(server)
+        server.reopen(UCM_OLD_PAGES_ENGINE=hint["UCM_OLD_PAGES_ENGINE"])
+        assert server.generate(prompt, cache_salt=salt).external_tokens == 32
+        server.reset()
 
 
 def test_the_commands_print_the_keys_that_they_did(released_model, tmp_path):

@@ -25,6 +25,14 @@ forget_repeats()
 """
 
 
+def name_anew(server):
+    """Makes SGLang's next `reopen` work out the namespace again, as a restart would."""
+    server.inject(
+        "from ucm.integration.sglang.identity.weight_updates import process\n"
+        "patch(process, 'tracker', None)"
+    )
+
+
 class SteeredServer(Server):
     plugin = PLUGIN
 

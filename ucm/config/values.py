@@ -119,6 +119,13 @@ def or_auto(read: Callable[[object], T]) -> Callable[[object], T | None]:
     return lambda value: None if str(value).strip().lower() == "auto" else read(value)
 
 
+def version(value: object) -> str:
+    result = text(value).removeprefix("v")
+    if not re.fullmatch(r"\d+\.\d[\w.+-]*", result):
+        raise ValueError("expected a version as `pip show` prints it, such as 1.0.1")
+    return result
+
+
 def or_off(read: Callable[[object], T]) -> Callable[[object], T | None]:
     return lambda value: None if _is_off(value) else read(value)
 

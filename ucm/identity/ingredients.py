@@ -5,8 +5,9 @@ The text enters the namespace id, so changing how it is written makes every stor
 
 import enum
 import json
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ucm.identity.namespace import digest
@@ -14,6 +15,10 @@ from ucm.identity.namespace import digest
 _READABLE_CHARS = 96
 _CONFIG_NOISE = {"_name_or_path", "name_or_path", "_commit_hash", "transformers_version"}
 _SCALES_WITH_LENGTH = re.compile(r'"(dynamic|longrope|su|Grok\w*)"')
+# One release has a wheel for each kind of device. Any other suffix may stand for other code.
+_DEVICE_BUILD = re.compile(r"\+(cpu|cu\d+|rocm\d+)$")
+# Kubernetes gives each pod such variables for every Service, which may be named `vllm-llama-fp8`.
+_SERVICE_ADDRESS = re.compile(r"_SERVICE_(HOST$|PORT)|_PORT($|_\d+_(TCP|UDP|SCTP))")
 
 
 def model_label(config: Mapping[str, Any]) -> str:
@@ -35,9 +40,24 @@ def from_config(config: Mapping[str, Any]) -> dict[str, str]:
     return {"config": digest(as_json(rest)), "rope": spell(rope) or "none"}
 
 
-def spell_secrets(values: Mapping[str, str]) -> str:
-    """Lists the names but gives only a digest of the values, which may be secret."""
-    return f"{','.join(sorted(values))[:_READABLE_CHARS]}#{digest(values)}"
+def from_engine(name: str, version: str, old_pages_engine: str | None) -> dict[str, str]:
+    """Any version of an engine may compute other KV, so each has namespaces of its own.
+
+    ucm 0.1.0 and 0.2 recorded no version of SGLang, and only the operator knows which one it was.
+    They called vLLM "0.35", which then had no other version than 0.35.0.
+    """
+    version = _DEVICE_BUILD.sub("", version)
+    if name == "sglang" and version == _DEVICE_BUILD.sub("", old_pages_engine or "off"):
+        return {}
+    engine = f"{name}-{version}"
+    return {"engine": "vllm-0.35" if engine == "vllm-0.35.0" else engine}
+
+
+def from_environment(counts: Callable[[str], object]) -> dict[str, str]:
+    """Lists the variables that count, but gives only a digest of their values, as of secrets."""
+    values = {k: v for k, v in os.environ.items() if counts(k) and not _SERVICE_ADDRESS.search(k)}
+    names = ",".join(sorted(values))[:_READABLE_CHARS]
+    return {"environment": f"{names}#{digest(values)}"} if values else {}
 
 
 def dtype_name(dtype: object) -> str:

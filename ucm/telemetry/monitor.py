@@ -93,3 +93,11 @@ def _explain(namespace: Namespace, others: list[NamespaceInfo]) -> None:
             *(escape(other.id), other.host_pages, other.disk_pages, escape(",".join(names))),
             *(values(other.ingredients, names), values(ours, names)),
         )
+        if names == ["engine"] and "engine" not in other.ingredients:
+            version = escape(ours["engine"].removeprefix("sglang-"))
+            logger.warning(
+                "[CacheNamespace] old_pages namespace=%s - an earlier release of ucm stored them, "
+                "and did not record SGLang's version. If SGLang %s computed all of them, restart "
+                "with UCM_OLD_PAGES_ENGINE=%s to hit them",
+                *(escape(other.id), version, version),
+            )

@@ -230,7 +230,8 @@ def _model_config(config: Any) -> dict[str, Any]:
 def _fixed(config: Any, settings: Settings) -> dict[str, str]:
     cache, model = config.cache_config, config.model_config
     found = {
-        "engine": f"vllm-{refusals.SUPPORTED_RELEASE}",
+        **ingredients.from_engine("vllm", refusals.installed_version(), settings.old_pages_engine),
+        **ingredients.from_environment(_NUMERIC_VARIABLE.fullmatch),
         "dtype": ingredients.dtype_name(model.dtype),
         "kv_dtype": cache.cache_dtype,
         "layout": str(cache.kv_cache_layout),
@@ -244,8 +245,6 @@ def _fixed(config: Any, settings: Settings) -> dict[str, str]:
     }
     if config.load_config.load_format in ("pt", "mistral", "hf", "bitsandbytes"):
         found["load_format"] = config.load_config.load_format  # These pick other files.
-    variables = {k: v for k, v in os.environ.items() if _NUMERIC_VARIABLE.fullmatch(k)}
-    found["environment"] = ingredients.spell_secrets(variables) if variables else ""
     if os.environ.get("VLLM_BATCH_INVARIANT", "0") != "0":
         from vllm.platforms import current_platform
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.identity.test_ingredients import service_variables
 from tests.support import models
 from tests.support.server import OLD_SGLANG, Server
 
@@ -28,6 +29,8 @@ CASES = {
     "batching": ("base", ["--chunked-prefill-size", "64", "--context-length", "999"], ""),
     "safetensors": ("base", ["--load-format", "safetensors"], ""),
     "diagnostics": ("base", {"SGLANG_DEBUG_FP4_INDEXER_OPUS": "1", "SGLANG_LOG_GC": "0"}, ""),
+    "service": ("base", service_variables("SGLANG_LLAMA_FP8"), ""),
+    "other_old_pages": ("base", {"UCM_OLD_PAGES_ENGINE": "1.0.0"}, ""),
     "weights": ("base", ["--model-path", "{other}"], "weights"),
     "dummy": ("base", ["--load-format", "dummy"], "weights"),
     "dtype": ("base", ["--dtype", "bfloat16"], "dtype kv_dtype"),
@@ -124,9 +127,12 @@ def test_ingredients_hold_no_path_and_no_secret(namespaces):
     assert "/" not in text and "sesame" not in text
 
 
-def test_both_sglang_versions_give_the_same_ids(namespaces, paths):
+def test_two_sglang_versions_differ_in_the_engine_only(namespaces, paths):
     old = describe(ON_OLD_SGLANG, paths, OLD_SGLANG)
-    assert old == {name: namespaces[name] for name in ON_OLD_SGLANG}
+    for name in ON_OLD_SGLANG:
+        assert old[name]["id"] != namespaces[name]["id"]
+        engine = {"engine": f"sglang-{OLD_SGLANG}"}
+        assert old[name]["ingredients"] == namespaces[name]["ingredients"] | engine
 
 
 def test_ids_are_equal_across_processes_and_hash_seeds():

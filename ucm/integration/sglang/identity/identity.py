@@ -11,11 +11,17 @@ from urllib.parse import urlsplit
 
 from ucm.config import Settings
 from ucm.identity.fingerprint import Evidence, Unnamed, vouched
-from ucm.identity.ingredients import dtype_name, from_config, model_label
+from ucm.identity.ingredients import (
+    dtype_name,
+    from_config,
+    from_engine,
+    from_environment,
+    model_label,
+)
 from ucm.identity.memo import memo_folder
 from ucm.identity.namespace import Namespace
 from ucm.identity.tracker import Tracker
-from ucm.integration.sglang import legacy
+from ucm.integration.sglang import compat, legacy
 from ucm.integration.sglang.identity import ingredients, weight_updates
 from ucm.integration.sglang.identity.sources import Sources
 from ucm.integration.sglang.ranks import Replica, current_ranks
@@ -125,7 +131,8 @@ def describe_engine(
         **({"tag": settings.namespace} if settings.namespace else {}),
         **from_config(config),
         **ingredients.from_arguments(args, [name for name in groups if groups[name] == "model"]),
-        **ingredients.from_environment(),
+        **from_engine("sglang", str(compat.installed_version()), settings.old_pages_engine),
+        **from_environment(ingredients.changes_kv),
         **ingredients.from_determinism(args),
     }
     evidence = _startup_evidence(args, model_config.model_path, settings)

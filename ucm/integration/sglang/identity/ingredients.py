@@ -4,12 +4,11 @@ Settings that only change rounding (parallel sizes, GPU, batch shapes, GEMM kern
 so servers that differ only in those share pages. They count when SGLang promises bit-exact results.
 """
 
-import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from ucm.identity.ingredients import as_json, chosen, dtype_name, spell, spell_secrets
+from ucm.identity.ingredients import as_json, chosen, dtype_name, spell
 from ucm.identity.namespace import digest
 from ucm.integration.sglang.identity.sources import format_name
 
@@ -89,16 +88,8 @@ def from_arguments(args: Mapping[str, Any], model_group: list[str]) -> dict[str,
     return {name: value for name, value in found.items() if value}
 
 
-def from_environment() -> dict[str, str]:
-    """The environment variables that can change how KV is computed."""
-    variables = {
-        name: value
-        for name, value in os.environ.items()
-        if _NUMERIC_VARIABLE.match(name) and not _DIAGNOSTIC_VARIABLE.search(name)
-    }
-    if not variables:
-        return {}
-    return {"environment": spell_secrets(variables)}
+def changes_kv(variable: str) -> bool:
+    return bool(_NUMERIC_VARIABLE.match(variable)) and not _DIAGNOSTIC_VARIABLE.search(variable)
 
 
 def from_determinism(args: Mapping[str, Any]) -> dict[str, str]:
