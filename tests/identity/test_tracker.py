@@ -114,6 +114,17 @@ def test_dropped_weights_stay_suspended_until_an_update_succeeds():
     assert is_private(call(state, DISK, files=["start"]))
 
 
+@pytest.mark.parametrize("after_flush", [False, True])
+def test_a_namespace_that_was_left_stays_private_through_updates(after_flush):
+    state = new(trust=True)
+    state.leave("a hit was wrong", after_flush=after_flush)
+    assert (state.namespace is None) == after_flush
+    state.on_flush()
+    left = state.namespace.ingredients["left"]
+    assert call(state, TENSOR, version="v1") == "version:v1"
+    assert is_private(left) and state.namespace.ingredients["left"] == left
+
+
 def test_an_update_overtakes_a_slow_fingerprint(tmp_path):
     path, folder = tmp_path / "weights", Folder.root(tmp_path)
     path.write_bytes(b"weights")

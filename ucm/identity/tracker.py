@@ -119,6 +119,15 @@ class Tracker:
             self.drain()
             self._name(UPDATE_WAIT_S)
 
+    def leave(self, reason: str, *, after_flush: bool = False) -> None:
+        """Goes on in a private namespace until the process ends, whatever updates follow."""
+        self._evidence["left"] = Evidence([Unnamed(reason)])
+        if after_flush:
+            self._suspend("left")
+        elif not self._suspended:
+            self.drain()
+            self._name(UPDATE_WAIT_S)
+
     def on_flush(self) -> None:
         # The engine flushes inside an update only after it has written the weights.
         self._flushed = True
