@@ -9,11 +9,13 @@ from ucm.store import Need, PageFormat, StoreOptions, admin
 from ucm.store.labels import NO_LABEL
 
 MIB = 1 << 20
+SECRET = "the secret of the fleet under test"
 FORMAT = PageFormat("kv", 10_000, parts=2)
 
 
 def options(host, *disks, **changes):
     defaults = {"host_size": 8 * MIB, "disk_size": 32 * MIB, "probe_interval_s": 0.05}
+    defaults["secret"] = SECRET
     return StoreOptions(host_path=host, disk_paths=disks, **defaults | changes)
 
 

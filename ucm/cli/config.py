@@ -10,6 +10,7 @@ from ucm.config import Settings
 from ucm.config.settings import NAMES, variable_of
 from ucm.logger import init_logger
 from ucm.store.remote.url import without_passwords
+from ucm.store.secret import NO_SECRET
 from ucm.units import format_duration, format_size
 
 logger = init_logger(__name__)
@@ -34,6 +35,8 @@ def command(as_json: bool) -> None:
     values = {name: getattr(settings, name) for name in NAMES}
     if settings.remote_url:
         values["remote_url"] = without_passwords(settings.remote_url)
+    if settings.secret not in (None, NO_SECRET):
+        values["secret"] = "..."
     if as_json:
         common.print_json(values | {"sources": settings.sources, "warnings": warnings})
     else:

@@ -24,6 +24,7 @@ COMMANDS = {
     "Set up": {
         "config": "Show the settings in effect and where each came from.",
         "doctor": "Check this machine and say what to change.",
+        "secret": "Print a new secret, with which a fleet seals its remote tier.",
         "simulate": "Replay a request trace to size the tiers.",
     },
     "Observe": {

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ucm.config import machine, sources
+from ucm.config import machine, sources, values
 from ucm.config.settings import NAMES, Choices, Settings
 from ucm.config.sources import MAX_PROBLEMS_SHOWN, Given, Layer
 from ucm.config.values import Percentage, SettingsError
@@ -19,6 +20,7 @@ from ucm.units import GIB, format_size
 logger = init_logger(__name__)
 
 MAX_DEFAULT_DISK_BYTES = 100 * GIB
+_MAX_SECRET_FILE_BYTES = 1 << 20
 
 
 def load_settings(extra_config: Mapping[str, Any] | None = None) -> Settings:
@@ -41,7 +43,31 @@ def read_settings(
     # An overridden bad value is refused too. It would otherwise surface when the override goes.
     _refuse([problem for layer in layers for problem in layer.problems])
     ignored = list(dict.fromkeys(name for layer in layers for name in layer.ignored))
-    return _resolved(_overlaid(layers), ignored, environ)
+    return _resolved(_overlaid(layers) | _secret(layers), ignored, environ)
+
+
+def _secret(layers: list[Layer]) -> dict[str, Given]:
+    """The secret of the first layer that gives one, itself or in a file."""
+    for layer in layers:
+        secret, file = layer.given.get("secret"), layer.given.get("secret_file")
+        if not (file and file.value):
+            if secret:
+                return {"secret": secret}
+            continue
+        named = f"{file.spelling} ({file.source})"
+        if secret:
+            raise SettingsError(f"{named}: {secret.spelling} is set too. Keep one.")
+        try:
+            if not file.value.is_file():
+                raise ValueError("it names no file")
+            with file.value.open("rb") as opened:
+                data = opened.read(_MAX_SECRET_FILE_BYTES)
+            value = values.secret(data.decode(json.detect_encoding(data), "surrogateescape"))
+        except (OSError, ValueError) as error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            raise SettingsError(f"{named}: {cause}.") from None
+        return {"secret": Given(value, file.spelling, file.spelling)}
+    return {}
 
 
 def _overlaid(layers: list[Layer]) -> dict[str, Given]:

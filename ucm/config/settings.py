@@ -30,6 +30,8 @@ class Choices(BaseModel):
     io_threads: Annotated[int, Read(whole(1, 256))] = 16
     remote_url: Annotated[str | None, Read(or_off(values.remote_url)), Field(repr=False)] = None
     remote_size: Annotated[int, Read(values.positive_size)] = TIB
+    secret: Annotated[str | None, Read(values.secret), Field(repr=False)] = None
+    secret_file: Annotated[Path | None, Read(or_off(values.path))] = None
 
     ttl: Annotated[int | None, Read(or_off(values.duration))] = None
     keep_share: Annotated[float, Read(values.rate)] = 0.25
@@ -144,4 +146,5 @@ class Settings(Choices):
             ttl_s=self.ttl,
             keep_share=self.keep_share,
             tenant_share=self.tenant_share,
+            secret=self.secret,
         )

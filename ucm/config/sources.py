@@ -18,6 +18,7 @@ from ucm.config import values
 from ucm.config.settings import NAMES, Choices, variable_of
 from ucm.config.values import nearest, shown
 from ucm.config.yaml_file import YamlKey, read_yaml
+from ucm.store.secret import NO_SECRET
 from ucm.units import GIB, parse_size
 
 MAX_PROBLEMS_SHOWN = 10
@@ -114,7 +115,8 @@ class Layer:
             self.refuse(value, spelling, source, advice)
 
     def refuse(self, value: object, spelling: str, source: str, advice: object) -> None:
-        problem = f"{spelling} is {shown(value)} ({source}): {advice}"
+        what = "refused" if "secret" in spelling.lower() else shown(value)
+        problem = f"{spelling} is {what} ({source}): {advice}"
         self.problems.append(problem if problem.endswith("?") else f"{problem}.")
 
 
@@ -155,6 +157,9 @@ def from_extra_config(extra_config: Mapping[str, Any]) -> Layer:
     rest = dict(extra_config)
     files = {key: rest.pop(key, None) for key in (variable_of("config_file"), "UCM_CONFIG_FILE")}
     layer = _from_mapping(rest)
+    if (secret := layer.given.get("secret")) and secret.value != NO_SECRET:
+        advice = "an engine's flags show in its log and the process list; use UCM_SECRET_FILE"
+        layer.refuse(secret.value, secret.spelling, secret.source, advice)
     for key, file in files.items():
         layer.add("config_file", file, key, EXTRA_CONFIG)
     return layer

@@ -15,6 +15,7 @@ from typing import TypeVar
 from ucm.logger import LEVELS
 from ucm.store import StoreError
 from ucm.store.remote.url import SCHEMES, parse_url, without_passwords
+from ucm.store.secret import checked_secret
 from ucm.units import KIB, MIB, parse_duration, parse_size
 
 T = TypeVar("T")
@@ -243,6 +244,10 @@ def paths(value: object) -> tuple[Path, ...]:
     if len({os.path.realpath(folder) for folder in folders}) < len(folders):
         raise ValueError("it names one folder twice; name each once")
     return folders
+
+
+def secret(value: object) -> str:
+    return checked_secret(text(value))
 
 
 def remote_url(value: object) -> str:

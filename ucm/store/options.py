@@ -52,6 +52,7 @@ class StoreOptions:
     keep_share: float = 0.25  # of each local tier, for pages that a request wished to keep
     tenant_share: float | None = None  # of each local tier; tenants above it give way first
     remote_size_is_default: bool = False
+    secret: str | None = field(default=None, repr=False)  # the fleet's, or "none" for plain pages
 
     @property
     def rules(self) -> tuple[int, float, float]:
