@@ -58,9 +58,9 @@ def gate(tmp_path):
 
 
 @contextlib.contextmanager
-def aborted_at_exit(server, ids, rid, still_waiting=0):
+def aborted_at_exit(server, ids, rid, still_waiting=0, **fields):
     """vLLM aborts a request whose client hangs up."""
-    body = {"prompt": ids, "request_id": rid, "stream": True}
+    body = {"prompt": ids, "request_id": rid, "stream": True, "ignore_eos": True, **fields}
     with requests.Session() as session:
         session.trust_env = False
         with session.post(server.url + "/v1/completions", json=body, stream=True, timeout=60):
@@ -201,6 +201,40 @@ def test_a_reset_is_not_refused_for_an_offload(server):
     server.generate(ids, 1)
     assert server.post("/reset_prefix_cache").json()["success"]
     assert server.generate(ids).external_tokens == HIT
+
+
+@on("vllm_tp2", long=["vllm_sync", "vllm_mamba"])
+@pytest.mark.parametrize(
+    "calls",
+    [
+        ["/reset_prefix_cache?reset_running_requests=true"],
+        ["/pause?mode=keep", "/resume"],
+        ["/sleep?mode=keep", "/wake_up"],
+    ],
+    ids=["reset", "pause", "sleep"],
+)
+def test_a_control_call_works_while_one_request_loads_and_one_decodes(server, gate, calls):
+    """The load is not reported until ucm waits for it, or until the pause has begun."""
+    open_gate = """
+    import pathlib
+
+    def opening(original):
+        return lambda *args: pathlib.Path(GATE).unlink(missing_ok=True) or original(*args)
+
+    for name in ("reset_prefix_cache", "set_pause_state"):
+        patch(engine.scheduler, name, opening(getattr(engine.scheduler, name)))
+    """
+    ids, on_device = store(server)
+    never_ends = {"OWNER": "ucm.integration.vllm.worker:Worker", "METHOD": "ended_loads"}
+    server.inject_in_workers(GATE_METHOD, GATE=gate, BLOCKED={}, **never_ends)
+    server.inject(open_gate, GATE=gate)
+    with ThreadPoolExecutor() as pool:
+        loading = pool.submit(server.generate, ids, rid="loads")
+        server.log.wait("CacheMatch", request_id="cmpl-loads-0")
+        with aborted_at_exit(server, models.prompt(20), "decodes", max_tokens=4000) as rid:
+            server.log.wait("CacheMatch", request_id=rid)
+            assert [server.post(path).status_code for path in calls] == [200] * len(calls)
+            assert_same_answer(server, loading.result(), on_device, host_tokens=HIT)
 
 
 @on("vllm_tp1")

@@ -16,6 +16,7 @@ from unittest import mock
 import numpy as np
 from vllm import SamplingParams
 from vllm.distributed import parallel_state
+from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
@@ -103,7 +104,7 @@ class Simulation:
     def text(self, tokens):
         return [self._random.randrange(5, 500) for _ in range(tokens)]
 
-    def run(self, *turns):
+    def run(self, *turns, between_steps=lambda: None):
         """Serves them all at once, until ucm has stored what it wants. Returns their hits."""
         for turn in turns:
             rid = f"r{next(self._numbers)}"
@@ -120,14 +121,24 @@ class Simulation:
                 in_flight.append((step, self._execute(step)))
             if not is_busy or len(in_flight) >= self.config.max_concurrent_batches:
                 self.scheduler.update_from_output(*in_flight.popleft())
+            between_steps()
         return [turn.hit_tokens for turn in turns]
 
-    def flush(self):
-        """Empties vLLM's own cache, and wipes the stamps."""
-        assert self.scheduler.reset_prefix_cache()
+    def flush(self, preempts=False):
+        """Empties vLLM's own cache as its HTTP route does, and wipes the stamps."""
+        executor = SimpleNamespace(collective_rpc=self._call_workers)
+        engine = SimpleNamespace(scheduler=self.scheduler, model_executor=executor)
+        assert core.EngineCore.reset_prefix_cache(engine, preempts)
         for number, blocks in enumerate(self._used_blocks):
             self._write(number, dict.fromkeys(blocks, NOTHING))
             blocks.clear()
+
+    def _call_workers(self, function, args):
+        def call(worker):
+            with mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", worker):
+                return function(None, *args)
+
+        return list(map(call, self._workers))
 
     def _execute(self, step):
         for rid in step.preempted_req_ids or ():

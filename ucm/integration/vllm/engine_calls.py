@@ -12,14 +12,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from vllm.distributed.kv_transfer import get_kv_transfer_group
-
 from ucm.identity.checkpoint import Checkpoint
 from ucm.identity.fingerprint import Evidence
 from ucm.integration.patching import wrap
+from ucm.integration.vllm import resets
 from ucm.integration.vllm.identity import Identity
-from ucm.integration.vllm.messages import Plan
-from ucm.integration.vllm.scheduler import Scheduler
 from ucm.logger import escape
 
 # Trainers add methods of their own to the workers, so every other call counts as an update.
@@ -65,7 +62,7 @@ def _call_workers(
     identity = _ours(engine)
     if identity is None or _KEEPS_WEIGHTS.fullmatch(name):
         return original(engine, method, timeout, args, kwargs)
-    _finish_saves(engine)
+    resets.finish_copies(engine)
     route = _ROUTES.get(name, escape(name))
     identity.tracker.begin_update(route)
     path = (kwargs or {}).get("weights_path") if name == "reload_weights" else None
@@ -91,7 +88,7 @@ def _sleep(
     original: Callable[..., Any], engine: Any, level: int = 1, *more: Any, **named: Any
 ) -> Any:
     if level >= 2 and (identity := _ours(engine)):
-        _finish_saves(engine)
+        resets.finish_copies(engine)
         identity.tracker.drop_weights("sleep")
     return original(engine, level, *more, **named)
 
@@ -103,26 +100,13 @@ def _add_lora(original: Callable[..., bool], engine: Any, lora_request: Any) -> 
 
 
 def _reset_prefix_cache(
-    original: Callable[..., bool], engine: Any, *more: Any, **named: Any
+    original: Callable[..., bool],
+    engine: Any,
+    reset_running_requests: bool = False,
+    *more: Any,
+    **named: Any,
 ) -> bool:
-    """vLLM refuses a reset while we hold blocks, and a trainer might go on with stale KV."""
-    if _ours(engine):
-        _finish_saves(engine)
-    return original(engine, *more, **named)
-
-
-def _finish_saves(engine: Any) -> None:
-    scheduler: Scheduler = engine.scheduler.connector.ucm_scheduler
-    if scheduler.saves.are_pending:
-        plan = Plan(saves=scheduler.saves.take(), namespace=scheduler.identity.namespace)
-        unstarted = engine.model_executor.collective_rpc(_save_and_wait, args=(plan,))
-        scheduler.saves.release_all(but=set().union(*unstarted))
-
-
-def _save_and_wait(_: Any, plan: Plan) -> list[int]:
-    """Runs in each worker. Returns the saves of a step that is only half done."""
-    connector = get_kv_transfer_group()
-    connector.ucm_worker.start_saves(plan)
-    connector.ucm_worker.cache.copies.drain()
-    step = connector._connector_metadata
-    return [save.number for save in step.saves] if step else []
+    if not _ours(engine):
+        return original(engine, reset_running_requests, *more, **named)
+    with resets.blocks_given_back(engine, preempts=reset_running_requests):
+        return original(engine, reset_running_requests, *more, **named)

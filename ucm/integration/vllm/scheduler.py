@@ -48,7 +48,18 @@ class Scheduler:
         self._running: set[str] = set()
         self._claims: dict[str, Claim] = {}  # They outlive a request that is aborted in mid-load.
         self._loads: list[Load] = []
+        self._loading: set[str] = set()  # until the workers have answered
+        self._parked: set[str] = set()  # until they run or end
         cache.requests.watch_queue(self._count_requests)
+
+    @property
+    def has_copies(self) -> bool:
+        return bool(self._loading) or self.saves.are_pending
+
+    @property
+    def parked(self) -> set[str]:
+        """The requests that hold blocks for a load and do not run, aborted ones included."""
+        return self._loading | self._parked
 
     @contained("a new request", None)
     def arrive(self, request: Any) -> None:
@@ -95,7 +106,10 @@ class Scheduler:
         load = Load(request.request_id)
         if tokens:
             self._loads.append(load)  # Whatever happens next, the workers must answer for it.
+            self._loading.add(load.rid)
+            self._parked.add(load.rid)
         else:
+            self._parked.discard(load.rid)
             self._running.add(request.request_id)
         if request.num_computed_tokens == 0:  # It is not, when vLLM calls again after a load.
             self._admit(request, groups, tokens, load)
@@ -159,12 +173,14 @@ class Scheduler:
             if (ticket := self._tickets.get(rid)) is not None:
                 ticket.may_load = False  # The same pages would be offered, and fail, for ever.
         for rid in ended:
+            self._loading.discard(rid)
             if (claim := self._claims.pop(rid, None)) is not None:
                 claim.release()
 
     @contained("ending a request", None)
     def finish(self, request: Any) -> None:
         self._running.discard(request.request_id)
+        self._parked.discard(request.request_id)
         if (ticket := self._tickets.pop(request.request_id, None)) is not None:
             self.cache.requests.finish(ticket)
             if request.status != RequestStatus.FINISHED_ERROR:

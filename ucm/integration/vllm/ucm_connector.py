@@ -116,7 +116,7 @@ class UCMConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return False, None
 
     def has_pending_push_work(self) -> bool:
-        return self.ucm_scheduler is not None and self.ucm_scheduler.saves.are_pending
+        return self.ucm_scheduler is not None and self.ucm_scheduler.has_copies
 
     def has_pending_block_frees(self) -> bool:
         return self.ucm_scheduler is not None and self.ucm_scheduler.saves.will_free_blocks
@@ -134,7 +134,7 @@ class UCMConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return self.ucm_worker.handshake
 
     def unregister_kv_caches(self) -> None:
-        self.ucm_worker.cache.copies.drain()
+        self.ucm_worker.finish_copies()
 
     def bind_connector_metadata(self, connector_metadata: Plan) -> None:
         """Loads start here, beside this step's forward pass. `start_load_kv` comes after it."""

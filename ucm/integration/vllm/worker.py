@@ -140,6 +140,12 @@ class Worker:
         saves, steps = self.ended_saves(), (self._timer and self._timer.take()) or []
         return Acks(saves, steps, self.cache.copies.path.page_s) if saves or steps else None
 
+    def finish_copies(self) -> None:
+        """Then no block is read or written. The next step reports the loads."""
+        for batch in self._loads.values():
+            batch.copy.finish()
+        self.cache.copies.drain()
+
     def close(self) -> None:
         for batch in self._loads.values():
             batch.copy.finish()
