@@ -88,6 +88,11 @@ class SqliteBackend(Backend):
         listed = [Listed(*row) for row in self.run(query, time.time(), cursor or "")]
         return listed, listed[-1].name if listed else None
 
+    def sizes(self, names):
+        return [
+            int(self.run("SELECT total(size) FROM pages WHERE name = ?", n)[0][0]) for n in names
+        ]
+
     def load_note(self):
         return b"".join(data for (data,) in self.run("SELECT data FROM note"))
 

@@ -64,6 +64,27 @@ class Redis(Remote):
         for client, key in self._keys().values():
             client.pexpire(key, client.pttl(key) - round(seconds * 1000))
 
+    def add_replica(self, primary):
+        """Returns its port and a client, once it is in step with the node of that number."""
+        import redis
+
+        ports = free_port(), free_port()
+        self.processes.append(process := self._spawn(*ports))
+        wait_for_port(process, ports[0])
+        client = redis.Redis("127.0.0.1", ports[0], password=PASSWORD, protocol=2)
+        self.cleanup.callback(client.close)
+        if self._nodes == 1:
+            client.replicaof("127.0.0.1", self.port)
+        else:
+            node = self.clients[primary].execute_command("CLUSTER", "MYID")
+            client.execute_command("CLUSTER", "MEET", "127.0.0.1", *self._ports[primary])
+            while node not in client.execute_command("CLUSTER", "NODES"):
+                time.sleep(0.05)
+            client.execute_command("CLUSTER", "REPLICATE", node)
+        while client.info("replication").get("master_link_status") != "up":
+            time.sleep(0.05)
+        return ports[0], client
+
     def _keys(self):
         found = ((client, key) for client in self.clients for key in client.keys("ucm-v1/*"))
         return {key[len("ucm-v1/") :].translate(None, b"{}").decode(): (c, key) for c, key in found}
@@ -72,6 +93,7 @@ class Redis(Remote):
         flags = {"bind": "127.0.0.1", "port": port, "requirepass": PASSWORD, "save": ""}
         flags |= {"dir": tempfile.mkdtemp(dir=self._folder), "maxmemory-policy": "allkeys-lru"}
         flags |= {"maxmemory": self.size_bytes // self._nodes, "maxmemory-samples": 64}
+        flags |= {"masterauth": PASSWORD, "repl-diskless-sync-delay": 0}
         if self._has_tls:
             flags |= {"port": 0, "tls-port": port, "tls-auth-clients": "no", "tls-cluster": "yes"}
             flags |= {"tls-key-file": f"{self._folder}/key.pem", "tls-cert-file": self._certificate}

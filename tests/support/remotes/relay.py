@@ -4,7 +4,9 @@ import contextlib
 import os
 import queue
 import re
+import select
 import socket
+import ssl
 import threading
 import time
 
@@ -16,13 +18,18 @@ class Relay:
 
     def __init__(self, port, delay_s=0.0, answer=lambda method, path: None):
         self.delay_s, self.answer, self.requests = delay_s, answer, []
-        self._target = ("127.0.0.1", port)
+        self.watch = lambda request: None  # gets the first bytes of each HTTP request
+        self.target_port, self._tls = port, None
         self._server = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self.port = self._server.getsockname()[1]
         _in_background(self._accept)
 
     def in_front_of(self, remote):
         return remote.url.replace(f":{remote.port}", f":{self.port}")
+
+    def serve_tls(self, certificate, key):
+        self._tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        self._tls.load_cert_chain(certificate, key)
 
     def __enter__(self):
         return self
@@ -36,7 +43,9 @@ class Relay:
             _in_background(self._serve, self._server.accept()[0])
 
     def _serve(self, near):
-        with near, socket.create_connection(self._target) as far:
+        with near, socket.create_connection(("127.0.0.1", self.target_port)) as far:
+            if self._tls:
+                return _decrypt(self._tls.wrap_socket(near, server_side=True), far)
             for each in (near, far):
                 each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             on_the_way = queue.SimpleQueue()
@@ -55,10 +64,20 @@ class Relay:
     def _is_answered(self, data, near):
         if request := _REQUEST.match(data):
             self.requests.append((request[1].decode(), request[2].decode()))
+            self.watch(data)
             if reply := self.answer(*self.requests[-1]):
                 near.sendall(reply)
                 return True
         return False
+
+
+def _decrypt(near, far):
+    with near:
+        while True:
+            source = select.select([near, far], [], [])[0][0]
+            if not (data := source.recv(1 << 20)):
+                return
+            (far if source is near else near).sendall(data)
 
 
 def _deliver(on_the_way, target):

@@ -12,34 +12,18 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.remotes.client import SIZE, Client, new_names
+from tests.support.stores import eventually
 from ucm.store.remote import probe
-from ucm.store.remote.backends.base import Read, RemoteError
-from ucm.store.remote.backends.file import FileBackend, FileUrl, sweeper
+from ucm.store.remote.backends import Read, RemoteError, Usage, Written, file
 from ucm.store.remote.backends.file import share as share_module
 
-SIZE = 16 << 10
 KIB, MIB = 1 << 10, 1 << 20
 
 
-class Host:
-    def __init__(self, folder, capacity=1 << 30):
-        self.memory = memoryview(bytearray(os.urandom(SIZE)) + bytes(SIZE))
-        self.backend = FileBackend(FileUrl(folder), self.memory, capacity, threads=4)
-        self.anchor = self.backend.connect("", True)
-
-    def put(self, name, size=SIZE):
-        [wanted] = self.backend.prepare([name], size)
-        return self.backend.write([name], [0], size) if wanted else None
-
-    def fill(self, count):
-        return [name for name in new_names(count) if self.put(name).stored]
-
-    def get(self, name, size=SIZE):
-        return self.backend.read([name], [SIZE], size)[0]
-
-
-def new_names(count):
-    return [f"{os.urandom(16).hex()}-0" for _ in range(count)]
+class Host(Client):
+    def __init__(self, folder, capacity=1 << 30, anchor=""):
+        super().__init__(folder.as_uri(), capacity, anchor=anchor)
 
 
 def path_of(folder, name):
@@ -47,8 +31,9 @@ def path_of(folder, name):
 
 
 def used_bytes(folder):
-    entries = share_module.Share(folder).entries(range(share_module.BUCKETS))
-    return sum(entry.size for entry in entries)
+    share = share_module.Share(folder)
+    names = (name for bucket in range(share_module.BUCKETS) for name in share.names(bucket))
+    return sum(info.st_size for info in map(share.stat, names) if info)
 
 
 def stamp(path, offset_s):
@@ -60,8 +45,7 @@ def test_an_object_reaches_another_host_and_is_written_once(tmp_path, size):
     one, other = Host(tmp_path), Host(tmp_path)
     name, absent = new_names(2)
     assert one.put(name, size).stored == 1
-    assert other.put(name, size) is None
-    assert other.backend.write([name], [0], size).stored == 0
+    assert other.put(name, size) == Written()
     assert other.backend.has([[name], [absent], [name, absent]]) == [True, False, False]
     assert other.get(name, size) == Read.DONE
     assert other.memory[SIZE:] == bytes(one.memory[:size]) + bytes(SIZE - size)
@@ -110,7 +94,9 @@ def test_a_dead_writers_file_blocks_nobody_and_is_cleared_up(tmp_path):
     name = young.name.removesuffix(".kv.tmp")
     assert host.put(name).stored == 1
     assert host.get(name) == Read.DONE
-    host.fill(4)
+    host.fill(40)
+    os.utime(young)
+    host.fill(20)
     assert (old.exists(), young.exists()) == (False, True)
 
 
@@ -138,21 +124,18 @@ def test_four_hosts_write_five_times_the_cap_and_stay_under_it(tmp_path):
     assert capacity * 0.7 <= used_bytes(tmp_path) <= capacity
 
 
-def test_many_short_lived_writers_keep_a_cap_split_into_zones(tmp_path, monkeypatch):
-    monkeypatch.setattr(sweeper, "_MIN_ZONE_BYTES", 2 * MIB)
+def test_short_lived_writers_keep_a_cap_that_no_sample_covers(tmp_path, monkeypatch):
+    monkeypatch.setattr(file, "_SAMPLE_FILES", 128)
     capacity = 8 * MIB
     for _ in range(400):
         Host(tmp_path, capacity).fill(3)
-    assert capacity * 0.8 <= used_bytes(tmp_path) <= capacity
+    assert capacity * 0.7 <= used_bytes(tmp_path) <= capacity
 
 
-def test_tiny_objects_cannot_overfill_a_directory(tmp_path, monkeypatch):
-    monkeypatch.setattr(sweeper, "MAX_BUCKET_FILES", 32)
-    host = Host(tmp_path, capacity=1 << 40)
-    page = os.urandom(16).hex()
-    for part in range(200):
-        host.put(f"{page}-{part}", size=1)
-    assert 16 < len(os.listdir(path_of(tmp_path, f"{page}-0").parent)) <= 32
+def test_tiny_objects_cannot_overfill_the_directories(tmp_path, monkeypatch):
+    monkeypatch.setattr(file, "_MAX_FILES", 32)
+    Host(tmp_path, capacity=1 << 40).fill(64, size=1)
+    assert 16 < len(list(tmp_path.rglob("*.kv"))) <= 32
 
 
 def test_what_is_read_or_offered_again_outlives_what_is_not(tmp_path):
@@ -232,19 +215,15 @@ def test_an_object_larger_than_the_cap_evicts_nothing(tmp_path):
 def test_use_is_exact_when_small_and_estimated_when_large(tmp_path, monkeypatch):
     host = Host(tmp_path)
     host.fill(1000)
-    assert vars(host.backend.usage()) == {
-        "used_bytes": 1000 * SIZE,
-        "capacity_bytes": 1 << 30,
-        "objects": 1000,
-        "refusal": "",
-    }
-    monkeypatch.setattr(sweeper, "_SAMPLE_FILES", 400)
+    assert host.backend.usage() == Usage(1000 * SIZE, 1 << 30, 1000)
+    monkeypatch.setattr(file, "_SAMPLE_FILES", 400)
     assert host.backend.usage().used_bytes == pytest.approx(1000 * SIZE, rel=0.25)
 
 
 def test_measuring_the_use_looks_at_few_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(file, "_SAMPLE_FILES", 256)
     host, page, stats = Host(tmp_path), os.urandom(16).hex(), []
-    host.backend.write([f"{page}-{part}" for part in range(3000)], [0] * 3000, 1)
+    host.write([f"{page}-{part}" for part in range(3000)], 1)
     lstat = os.lstat
     monkeypatch.setattr(os, "lstat", lambda *a, **k: stats.append(a) or lstat(*a, **k))
     assert host.backend.usage().objects >= 3000
@@ -271,13 +250,12 @@ def test_a_link_in_place_of_the_subfolder_is_refused(tmp_path):
 def test_a_bare_mount_point_is_not_written_to(tmp_path, monkeypatch):
     folder, fstab = tmp_path / "the share", tmp_path / "fstab"
     folder.mkdir()
-    backend = FileBackend(FileUrl(folder), memoryview(b""), MIB, threads=1)
     with pytest.raises(RemoteError, match="nothing is mounted"):
-        backend.connect(str(folder), True)  # it was a mount point last time
+        Host(folder, anchor=str(folder))  # it was a mount point last time
     fstab.write_text(f"# shares\nnas:/kv {tmp_path}/the\\040share nfs defaults 0 0\n")
     monkeypatch.setattr(share_module, "_FSTAB", fstab)
     with pytest.raises(RemoteError, match="nothing is mounted"):
-        backend.connect("", True)
+        Host(folder)
     assert not os.listdir(folder)
 
 
@@ -296,8 +274,8 @@ def _as_user(uid, groups, action):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="changes user")
-@pytest.mark.parametrize("mode", [0o775, 0o1777])
-def test_users_who_may_write_the_folder_share_and_evict_and_no_others(mode):
+@pytest.mark.parametrize("mode", [0o2775, 0o3777])
+def test_the_group_of_a_folder_with_setgid_shares_and_evicts_and_nobody_else(mode):
     folder, group = Path(tempfile.mkdtemp()), 54000
     [name] = new_names(1)
 
@@ -310,8 +288,42 @@ def test_users_who_may_write_the_folder_share_and_evict_and_no_others(mode):
     try:
         os.chown(folder, 0, group)
         folder.chmod(mode)
-        assert _as_user(54001, [group], lambda: Host(folder).put(name))
-        assert _as_user(54003, [], path_of(folder, name).read_bytes) == bool(mode & stat.S_IWOTH)
+        assert _as_user(54001, [group], lambda: Host(folder, 256 * KIB).put(name))
+        assert not _as_user(54003, [], path_of(folder, name).read_bytes)
         assert _as_user(54002, [group], read_then_evict)
     finally:
         shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize(("mode", "allowed"), [(0o1777, 0o700), (0o775, 0o700), (0o2777, 0o770)])
+def test_new_files_give_others_nothing_and_old_ones_are_mended(tmp_path, mode, allowed, request):
+    umask = os.umask(0)  # as in the agent
+    request.addfinalizer(lambda: os.umask(umask))
+    folder, outside = tmp_path / "share", tmp_path / "outside"
+    folder.mkdir(), folder.chmod(mode), outside.touch(0o666)
+
+    def paths():
+        return [path for path in folder.rglob("*") if not path.is_symlink()]
+
+    def modes():
+        return {path.stat().st_mode & 0o777 for path in paths()}
+
+    names = Host(folder).fill(5)
+    assert modes() == {allowed, allowed & 0o666}
+    for path in paths():
+        path.chmod(0o2777 if path.is_dir() else 0o666)
+    path_of(folder, names[0]).with_name("link.kv").symlink_to(outside)
+    host = Host(folder)
+    assert (folder / "ucm-remote-v1").stat().st_mode & 0o777 == allowed
+    eventually(lambda: modes() == {allowed, allowed & 0o666})
+    assert host.get(names[0]) == Read.DONE
+    assert stat.S_IMODE(outside.stat().st_mode) == 0o666
+
+
+def test_a_host_that_may_not_delete_stops_at_the_cap(tmp_path, monkeypatch):
+    host = Host(tmp_path, capacity=32 * SIZE)
+    with monkeypatch.context() as patch:
+        patch.setattr(file, "remove", lambda path: False)
+        assert len(host.fill(40)) == 32
+        assert "may not delete" in host.backend.usage().refusal
+    assert len(host.fill(8)) >= 7

@@ -37,11 +37,9 @@ def test_the_test_cluster_and_its_client_listen_on_loopback_only(mooncake, new_h
 
 
 CLIENT = """
-import mmap, os, socket, sys, psutil
-from ucm.store.remote import parse_url
-from ucm.store.remote.backends.mooncake import MooncakeBackend
-backend = MooncakeBackend(parse_url(sys.argv[1]), memoryview(mmap.mmap(-1, 4096)), 30)
-backend.connect("", True)
+import os, socket, sys, psutil
+from tests.support.remotes.client import Client
+client = Client(sys.argv[1])
 for each in psutil.Process().net_connections():
     if each.status == psutil.CONN_LISTEN:
         sock = socket.socket(fileno=os.dup(each.fd))

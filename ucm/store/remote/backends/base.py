@@ -7,14 +7,17 @@ at once and any call may block for ever. docs/python-api.md says how to add one.
 
 from __future__ import annotations
 
+import base64
+import contextlib
 import enum
 import importlib.util
+import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, wait
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
 from urllib.parse import SplitResult, parse_qsl
 
 from ucm.store.options import StoreError
@@ -32,6 +35,15 @@ class RemoteError(TierError):
     The agent then repeats the call. Any other exception, or a third failure, ends the agent and
     switches the tier off until a probe succeeds.
     """
+
+
+class ObjectError(RemoteError):
+    """One object cannot be read, and the remote is otherwise well."""
+
+
+class Stream(Protocol):
+    def readinto(self, buffer: memoryview, /) -> int:
+        """Fills the buffer, unless the object ends first."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +68,8 @@ class RemoteUrl(ABC):
     # Whether each request is slow or billed. ucm then reads and writes without asking first, and
     # passes all the parts that a host holds of a page in one call, which one rank makes for all.
     is_metered: ClassVar[bool] = False
+    # Above 0, ucm packs pages into objects of up to this size, and reads them with `open_range`.
+    object_bytes: ClassVar[int] = 0
 
     @classmethod
     @abstractmethod
@@ -157,6 +171,41 @@ class Backend(ABC):
     def save_note(self, note: bytes) -> None:
         """Replaces the note, which is small and should be neither evicted nor expired."""
 
+    def load_record(self, name: str) -> bytes:
+        """A record is a small named byte string that is never evicted. An absent one is empty.
+
+        By default all records are kept in the note, so two hosts that save at once may lose one.
+        """
+        return base64.b64decode(self._noted()["records"].get(name, ""))
+
+    def save_record(self, name: str, data: bytes) -> None:
+        noted = self._noted()
+        noted["records"][name] = base64.b64encode(data).decode()
+        self.save_note(json.dumps(noted).encode())
+
+    def delete_record(self, name: str) -> None:
+        noted = self._noted()
+        noted["records"].pop(name, None)
+        self.save_note(json.dumps(noted).encode())
+
+    def record_names(self) -> list[str]:
+        return list(self._noted()["records"])
+
+    def _noted(self) -> dict[str, Any]:
+        with contextlib.suppress(ValueError, TypeError):
+            return {"records": {}} | json.loads(self.load_note())
+        return {"records": {}}
+
+    def sizes(self, names: Sequence[str]) -> list[int]:
+        """The bytes of each object, or 0 if it is absent."""
+        raise RemoteError("its backend cannot tell the size of an object")
+
+    def open_range(
+        self, name: str, start: int, size: int
+    ) -> contextlib.AbstractContextManager[Stream | None]:
+        """Makes one request, which is a use. Yields None if the object is absent or expired."""
+        raise RemoteError("its backend cannot read a part of an object")
+
     def register(self, chunks: Sequence[tuple[int, int]]) -> None:  # noqa: B027
         """Makes these (offset, size) ranges usable for transfers. May take minutes over RDMA."""
 
@@ -183,8 +232,8 @@ class Backend(ABC):
         undated = (each.name for each in listed if each.idle_s == math.inf)
         if needs_ages and any(owner.includes(Owner.of(name)) for name in undated):
             raise RemoteError(
-                "it cannot tell when some pages were last used: give this command the UCM_TTL "
-                "under which they were stored, or leave out --older-than"
+                "it cannot tell when some pages were last used: leave out --older-than, or for "
+                "Redis give this command the UCM_TTL under which they were stored"
             )
         old = [each.name for each in listed if idle_s is None or each.idle_s >= idle_s]
         doomed = [name for name in old if owner.includes(Owner.of(name))]

@@ -31,7 +31,6 @@ from packaging.version import Version
 from ucm.store import _core
 from ucm.store.options import StoreError
 from ucm.store.remote.backends.base import (
-    Backend,
     BackendOptions,
     Erased,
     Listed,
@@ -45,11 +44,12 @@ from ucm.store.remote.backends.base import (
     require_package,
     url_options,
 )
+from ucm.store.remote.backends.terms import RecordingBackend
 from ucm.store.remote.names import UNKNOWN_OWNER, Owner, page_of, with_released
 
 KEY_PREFIX = "ucm-v1/"
 _USED_PREFIX = "ucm-v1-used/"
-_NOTE_KEY = "ucm-v1-cleared"
+_RECORD_PREFIX = "ucm-v1-"
 _TIME = struct.Struct("<d")
 # Earlier clients open a connection for each object, and run out of ports.
 _OLDEST_CLIENT = Version("0.3.13")
@@ -70,6 +70,7 @@ _BUFFER_BYTES = 128 << 20
 _CANARY_BYTES = 4096
 _SCAN_KEYS = 4096
 _STAMP_INTERVAL_S = 1.0
+_REREAD_PAUSES_S = (0.0, 0.01)  # a value cannot be read while another host replaces it
 _SPINNER_NICENESS = 10
 _OPTIONS = ("protocol", "device", "metadata_server", "local_address", "metrics_port", "failover")
 
@@ -107,7 +108,7 @@ class MooncakeUrl(RemoteUrl):
         return cls(url.hostname, port_of(url), metrics_port=int(port) if port else None, **options)
 
     def open(self, memory: memoryview, options: BackendOptions) -> MooncakeBackend:
-        return MooncakeBackend(self, memory, options.stall_timeout_s / 2, options.ttl_s)
+        return MooncakeBackend(self, memory, options)
 
     def require_client(self) -> None:
         otherwise = ", or on a machine without CUDA `pip install mooncake-transfer-engine-non-cuda`"
@@ -137,12 +138,12 @@ class MooncakeUrl(RemoteUrl):
         return f"mooncake://{self.master}"
 
 
-class MooncakeBackend(Backend):
+class MooncakeBackend(RecordingBackend):
     """It also finds the objects that 0.1.0 wrote."""
 
-    def __init__(
-        self, url: MooncakeUrl, memory: memoryview, timeout_s: float, ttl_s: float = math.inf
-    ) -> None:
+    def __init__(self, url: MooncakeUrl, memory: memoryview, options: BackendOptions) -> None:
+        super().__init__(memory, options)
+        self._terms.ceiling_bytes = 0  # the master evicts
         # The client fails what exceeds its queue, and a page whose time is not read looks expired.
         os.environ.setdefault("MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER", "65535")
         try:
@@ -155,9 +156,7 @@ class MooncakeBackend(Backend):
         self._library = store
         self._client: Any = None
         self._url = url
-        self._timeout_s = timeout_s
-        self._ttl_s = ttl_s
-        self._memory = memory  # keeps it mapped
+        self._timeout_s = options.stall_timeout_s / 2
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         # A transfer's caller spins until it ends, so it gives way to threads with work to do.
         self._transfers = ThreadPoolExecutor(initializer=os.nice, initargs=(_SPINNER_NICENESS,))
@@ -185,6 +184,7 @@ class MooncakeBackend(Backend):
         if url.protocol == "tcp" or not _uses_only_rdma():
             confine_listeners()
         self._register(ctypes.addressof(self._canary), _CANARY_BYTES)
+        self._terms.settle()
         threading.Thread(target=self._stamp_reads, daemon=True).start()
         return ""
 
@@ -193,7 +193,7 @@ class MooncakeBackend(Backend):
             self._register(self._address + offset, size)
 
     def ping(self) -> None:
-        self._exist([_NOTE_KEY])
+        self._exist([_RECORD_PREFIX])
 
     def check(self) -> None:
         keys = [f"{KEY_PREFIX}canary-{secrets.token_hex(16)}"]
@@ -206,8 +206,8 @@ class MooncakeBackend(Backend):
         choices = [[with_released(name) for name in group] for group in groups]
         names = [name for group in choices for choice in group for name in choice]
         found = list(itertools.compress(names, self._exist(_keys(names))))
-        if self._ttl_s < math.inf:
-            found = [each.name for each in self._dated(found) if each.idle_s < self._ttl_s]
+        if (ttl_s := self._terms.ttl_s) < math.inf and self._url.metrics_port:
+            found = [each.name for each in self._dated(found) if each.idle_s < ttl_s]
         is_absent = set(found).isdisjoint
         return [not any(map(is_absent, group)) for group in choices]
 
@@ -275,15 +275,24 @@ class MooncakeBackend(Backend):
             return Erased(counts[0], unknown_objects=1)  # there may be some, and we cannot count
         return Erased(counts[0], sum(Owner.of(name) == UNKNOWN_OWNER for name in self._names()))
 
-    def load_note(self) -> bytes:
-        return self._client.get(_NOTE_KEY) if self._exist([_NOTE_KEY])[0] else b""
+    def sizes(self, names: Sequence[str]) -> list[int]:
+        sizes = [self._client.get_size(key) for key in _keys(names)]
+        _require(sizes, *_ABSENT)
+        return [max(size, 0) for size in sizes]
 
-    def save_note(self, note: bytes) -> None:
-        config = self._library.ReplicateConfig()
-        config.with_hard_pin = True
-        _require([self._client.upsert(_NOTE_KEY, note, config)])
+    def save_record(self, name: str, data: bytes) -> None:
+        super().save_record(name, data)
+        self._list_record(name, True)
+
+    def delete_record(self, name: str) -> None:
+        _require([self._client.remove(f"{_RECORD_PREFIX}records/{name}", True)], *_ABSENT)
+        self._list_record(name, False)
+
+    def record_names(self) -> list[str]:
+        return self._load("records").decode(errors="replace").split()
 
     def usage(self) -> Usage:
+        self._terms.refresh()
         try:
             lines = self._ask_master("/metrics") if self._url.metrics_port else []
             values = dict(line.rsplit(" ", 1) for line in lines if line.startswith("master_"))
@@ -291,6 +300,27 @@ class MooncakeBackend(Backend):
             return Usage(*(int(float(values[f"master_{name}"])) for name in wanted))
         except (RemoteError, KeyError, ValueError):
             return Usage()
+
+    def _load(self, key: str) -> bytes:
+        for pause_s in _REREAD_PAUSES_S:
+            time.sleep(pause_s)
+            if data := self._client.get(_RECORD_PREFIX + key):
+                return data
+        self.ping()  # a failure looks like an absent record too
+        return b""
+
+    def _save(self, key: str, data: bytes) -> None:
+        config = self._library.ReplicateConfig()
+        config.with_hard_pin = True
+        _require([self._client.upsert(_RECORD_PREFIX + key, data, config)])
+
+    def _list_record(self, name: str, is_there: bool) -> None:
+        """The client cannot list keys. Another host may replace the list at the same moment."""
+        for _ in range(3):
+            if (name in (names := set(self.record_names()))) != is_there:
+                self._save("records", f"{' '.join(names ^ {name})} ".encode())
+            else:
+                return
 
     def _reach(self) -> str:
         """Returns this host's address. Mooncake itself would retry a closed port for minutes."""
@@ -333,13 +363,13 @@ class MooncakeBackend(Backend):
     def _stamp_reads(self) -> None:
         """Many at once, since each call is a transfer that would compete with the reads."""
         while True:
-            time.sleep(min(self._ttl_s / 8, _STAMP_INTERVAL_S))
+            time.sleep(min(self._options.ttl_s / 8, _STAMP_INTERVAL_S))
             self._stamp([self._just_read.popleft() for _ in range(len(self._just_read))])
 
     def _dated(self, names: Sequence[str]) -> list[Listed]:
         keys = _used_keys(names)
         used_at: dict[str, float] = {}
-        for pause_s in (0.0, 0.01):  # a time cannot be read while another host replaces it
+        for pause_s in _REREAD_PAUSES_S:
             if unread := list(set(keys) - used_at.keys()):
                 time.sleep(pause_s)
                 values = zip(unread, self._client.get_batch(unread), strict=False)

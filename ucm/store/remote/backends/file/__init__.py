@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import math
 import os
-import secrets
+import random
 import stat
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +16,6 @@ from typing import Self, TypeVar
 from urllib.parse import SplitResult, unquote
 
 from ucm.store.remote.backends.base import (
-    Backend,
     BackendOptions,
     Listed,
     Read,
@@ -27,8 +25,9 @@ from ucm.store.remote.backends.base import (
     Written,
     map_to_the_end,
 )
-from ucm.store.remote.backends.file.share import BUCKETS, Share
-from ucm.store.remote.backends.file.sweeper import SWEEPS_PER_FILL, Sweeper, remove
+from ucm.store.remote.backends.file.share import BUCKETS, READING, Share, remove
+from ucm.store.remote.backends.sweeper import SWEEPS_PER_FILL, Sample, Stored, Sweeper
+from ucm.store.remote.backends.terms import RecordingBackend
 from ucm.store.remote.names import with_released
 from ucm.store.tiers import is_retryable
 
@@ -37,9 +36,11 @@ _FULL = (errno.ENOSPC, errno.EDQUOT)
 _REFUSED = (*_FULL, errno.EROFS, errno.EACCES, errno.EPERM, errno.EFBIG)
 _GONE = (errno.ENOENT, errno.ESTALE)
 _NOT_A_FILE = (errno.ELOOP, errno.ENXIO)
-_CLAIM_WAIT_S = 0.2
+_BLOCK_BYTES = 4096
+_MAX_FILES = BUCKETS << 16
+_SAMPLE_FILES = 2048
 _SCAN_BUCKETS = 16
-_MAX_NOTE_BYTES = 1 << 20
+_MAX_RECORD_BYTES = 1 << 20
 _RESTAMP_AFTER_S = 60
 
 
@@ -61,7 +62,7 @@ class FileUrl(RemoteUrl):
         return cls(Path(path))
 
     def open(self, memory: memoryview, options: BackendOptions) -> FileBackend:
-        return FileBackend(self, memory, options.capacity_bytes, options.io_threads, options.ttl_s)
+        return FileBackend(self, memory, options)
 
     def max_write_bytes(self, capacity_bytes: int) -> int:
         return capacity_bytes // SWEEPS_PER_FILL
@@ -70,33 +71,25 @@ class FileUrl(RemoteUrl):
         return self.folder.as_uri()
 
 
-class FileBackend(Backend):
+class FileBackend(RecordingBackend):
     """A file's modification time is its last use. It also finds the files that 0.1.0 wrote."""
 
-    def __init__(
-        self,
-        url: FileUrl,
-        memory: memoryview,
-        capacity_bytes: int,
-        threads: int,
-        ttl_s: float = math.inf,
-    ) -> None:
-        self._ttl_s = ttl_s
-        self._clock_offset_s = 0.0
+    def __init__(self, url: FileUrl, memory: memoryview, options: BackendOptions) -> None:
+        super().__init__(memory, options)
         self._share = Share(url.folder)
-        self._sweeper = Sweeper(self._share, capacity_bytes)
-        self._memory = memory
-        self._threads = threads
+        self._sweeper = Sweeper(self._terms, self._sample, self._remove)
         # Separate pools keep a question from queueing behind data, and a read behind a write.
-        self._askers, self._readers, self._writers = (ThreadPoolExecutor(threads) for _ in range(3))
+        self._askers, self._readers, self._writers = (
+            ThreadPoolExecutor(options.io_threads) for _ in range(3)
+        )
+        self._clock_offset_s = 0.0
         self._needs_root = True
-        self._full = False
 
     def connect(self, anchor: str, create: bool) -> str:
         self._needs_root = create
         anchor = self._share.open(anchor, create)
-        if create:
-            self._set_clock()
+        self._set_clock()
+        self._terms.settle()
         return anchor
 
     def ping(self) -> None:
@@ -118,19 +111,9 @@ class FileBackend(Backend):
     def touch(self, names: Sequence[str], size: int) -> list[bool]:
         return self._map(self._writers, lambda i: self._keep(names[i], size), len(names))
 
-    def prepare(self, names: Sequence[str], size: int) -> list[bool]:
-        wanted = super().prepare(names, size)
-        incoming = [name for name, want in zip(names, wanted, strict=True) if want]
-        if incoming and self._sweeper.fits(size):
-            if self._full:
-                self._full = False
-                self._sweeper.give_way(incoming, size)
-            self._sweeper.make_room(incoming, size)
-        return wanted
-
     def write(self, names: Sequence[str], offsets: Sequence[int], size: int) -> Written:
-        if not self._sweeper.fits(size):
-            return Written(0, len(names), f"UCM_REMOTE_SIZE is too small for {size}-byte objects")
+        if refusal := self._sweeper.make_room(len(names), self._cost(size)):
+            return Written(0, len(names), refusal)
 
         def attempt(i: int) -> bool | OSError:
             try:
@@ -138,7 +121,8 @@ class FileBackend(Backend):
             except OSError as error:
                 if error.errno not in _REFUSED:
                     raise
-                self._full |= error.errno in _FULL
+                if error.errno in _FULL:
+                    self._sweeper.give_way()
                 return error
 
         results = self._map(self._writers, attempt, len(names))
@@ -146,35 +130,28 @@ class FileBackend(Backend):
         return Written(results.count(True), len(errors), str(errors[0].strerror) if errors else "")
 
     def delete(self, names: Sequence[str]) -> int:
-        paths = [self._share.path(each) for name in names for each in with_released(name)]
-        return self._map(self._writers, lambda i: remove(paths[i]), len(paths)).count(False)
+        return self._remove([each for name in names for each in with_released(name)])
 
     def scan(self, cursor: int | None) -> tuple[list[Listed], int | None]:
         """Lists the files that are being written too, under their whole file names."""
         if cursor is None:
             self._set_clock()
         end = (cursor or 0) + _SCAN_BUCKETS
-        listed = [
-            Listed(os.path.basename(entry.path).removesuffix(".kv"), self._idle_s(entry.mtime_s))
-            for entry in self._share.entries(range(end - _SCAN_BUCKETS, end))
-        ]
+        found = (self._stored(self._share.names(each)) for each in range(end - _SCAN_BUCKETS, end))
+        listed = [Listed(each.name, each.idle_s) for some in found for each in some]
         return listed, end if end < BUCKETS else None
 
-    def load_note(self) -> bytes:
-        try:
-            fd = os.open(self._share.note_path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-            with open(fd, "rb") as file:
-                return file.read(_MAX_NOTE_BYTES)
-        except OSError as error:
-            if error.errno in _GONE:
-                return b""
-            raise RemoteError(str(error), retryable=is_retryable(error)) from error
+    def sizes(self, names: Sequence[str]) -> list[int]:
+        return [info.st_size if info else 0 for info in map(self._share.stat, names)]
 
-    def save_note(self, note: bytes) -> None:
-        temporary = f"{self._share.note_path}.{secrets.token_hex(8)}.tmp"
-        with open(self._share.create_file(temporary), "wb") as file:
-            file.write(note)
-        os.rename(temporary, self._share.note_path)
+    def delete_record(self, name: str) -> None:
+        if not remove(f"{self._share.root}/records/{name}"):
+            raise RemoteError("this host may not delete a record")
+
+    def record_names(self) -> list[str]:
+        with _explained(), contextlib.suppress(FileNotFoundError):
+            return [name for name in os.listdir(f"{self._share.root}/records") if "." not in name]
+        return []
 
     def uncache(self, names: Sequence[str]) -> None:
         for name in names:
@@ -185,33 +162,65 @@ class FileBackend(Backend):
     def usage(self) -> Usage:
         return self._sweeper.usage()
 
+    def _load(self, key: str) -> bytes:
+        with _explained(), contextlib.suppress(FileNotFoundError):
+            fd = os.open(f"{self._share.root}/{key}", READING)
+            with open(fd, "rb") as file:
+                return file.read(_MAX_RECORD_BYTES)
+        return b""
+
+    def _save(self, key: str, data: bytes) -> None:
+        with _explained():
+            self._share.replace(f"{self._share.root}/{key}", memoryview(data))
+
     def _map(self, pool: ThreadPoolExecutor, call: Callable[[int], _T], count: int) -> list[_T]:
         """Returns or raises only when every call has ended: they touch the caller's slots."""
-        try:
-            step = max(-(-count // self._threads), 1)
+        with _explained():
+            step = max(-(-count // self._options.io_threads), 1)
             spans = [range(count)[start : start + step] for start in range(0, count, step)]
             results = map_to_the_end(pool, lambda span: list(map(call, span)), spans)
             return [result for some in results for result in some]
-        except OSError as error:
-            raise RemoteError(str(error), retryable=is_retryable(error)) from error
+
+    def _sample(self) -> Sample:
+        self._set_clock()
+        names: list[str] = []
+        buckets = random.sample(range(BUCKETS), BUCKETS)
+        with _explained():
+            while buckets and len(names) < _SAMPLE_FILES:
+                names += self._share.names(buckets.pop())
+        chosen = random.sample(names, min(len(names), _SAMPLE_FILES))
+        fraction = (1 - len(buckets) / BUCKETS) * (len(chosen) / len(names) if names else 1)
+        return Sample(self._stored(chosen), fraction)
+
+    def _stored(self, names: Sequence[str]) -> list[Stored]:
+        infos = ((name, self._share.stat(name)) for name in names)
+        return [Stored(self._idle_s(i), self._cost(i.st_size), name) for name, i in infos if i]
+
+    def _cost(self, size: int) -> int:
+        """A tiny file counts as a larger one, which limits the number of files in a bucket."""
+        blocks = -(-size // _BLOCK_BYTES)
+        return max(blocks * _BLOCK_BYTES, self._terms.capacity_bytes // _MAX_FILES)
+
+    def _remove(self, names: Sequence[str]) -> int:
+        paths = list(map(self._share.path, names))
+        return self._map(self._writers, lambda i: remove(paths[i]), len(paths)).count(False)
 
     def _set_clock(self) -> None:
-        with contextlib.suppress(OSError):  # on a read-only mount, this host's clock must do
-            self._clock_offset_s = self._share.now_s() - time.time()
+        if self._needs_root:
+            with contextlib.suppress(OSError):  # on a read-only mount, this host's clock must do
+                self._clock_offset_s = self._share.now_s() - time.time()
 
-    def _idle_s(self, mtime_s: float) -> float:
-        return max(time.time() + self._clock_offset_s - mtime_s, 0.0)
+    def _idle_s(self, info: os.stat_result) -> float:
+        """A time in the future counts like one in the past, or the file would stay for ever."""
+        return abs(time.time() + self._clock_offset_s - info.st_mtime)
 
     def _is_live(self, name: str) -> bool:
-        try:
-            return self._idle_s(os.lstat(self._share.path(name)).st_mtime) < self._ttl_s
-        except OSError:
-            return False
+        info = self._share.stat(name)
+        return info is not None and self._idle_s(info) < self._terms.ttl_s
 
     def _mark_used(self, file: int | str, info: os.stat_result) -> None:
         """Giving no time makes the file server use its own, and needs no ownership."""
-        idle_s = time.time() + self._clock_offset_s - info.st_mtime
-        if abs(idle_s) > min(_RESTAMP_AFTER_S, self._ttl_s / 8, self._sweeper.lifetime_s / 8):
+        if self._sweeper.is_stale(self._idle_s(info), _RESTAMP_AFTER_S):
             with contextlib.suppress(OSError):
                 os.utime(file)
 
@@ -221,7 +230,7 @@ class FileBackend(Backend):
 
     def _read_named(self, name: str, offset: int, size: int) -> Read:
         try:
-            fd = os.open(self._share.path(name), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            fd = os.open(self._share.path(name), READING)
             try:
                 return self._read_file(fd, self._memory[offset : offset + size])
             finally:
@@ -236,7 +245,7 @@ class FileBackend(Backend):
         info = os.fstat(fd)
         if not stat.S_ISREG(info.st_mode) or info.st_size != len(target):
             return Read.SPOILED
-        if self._idle_s(info.st_mtime) >= self._ttl_s:
+        if self._idle_s(info) >= self._terms.ttl_s:
             return Read.MISSING
         while target:
             count = os.readv(fd, [target])
@@ -247,56 +256,29 @@ class FileBackend(Backend):
         return Read.DONE
 
     def _keep(self, name: str, size: int) -> bool:
-        path = self._share.path(name)
-        try:
-            info = os.lstat(path)
-        except OSError:
+        info = self._share.stat(name)
+        if info is None or info.st_size != size:
             return False
-        if not stat.S_ISREG(info.st_mode) or info.st_size != size:
-            return False
-        self._mark_used(path, info)
+        self._mark_used(self._share.path(name), info)
         return True
 
     def _publish(self, name: str, offset: int, size: int) -> bool:
-        """Returns False if another writer was first. Checksums make an fsync unnecessary."""
-        path = self._share.path(name)
-        claim = self._claim(path)
-        if claim is None:
-            return False
-        fd, temporary = claim
+        """Returns False if it was there. Checksums make an fsync unnecessary."""
         if self._keep(name, size):
-            os.close(fd)
-            remove(temporary)
             return False
         try:
-            try:
-                source = self._memory[offset : offset + size]
-                while source:
-                    source = source[os.write(fd, source) :]
-            finally:
-                os.close(fd)  # NFS reports a full disk here
-            os.rename(temporary, path)
+            self._share.replace(self._share.path(name), self._memory[offset : offset + size])
         except OSError as error:
-            remove(temporary)
             if error.errno not in _GONE:
                 raise
+            self.ping()
             return False  # swept away by another host
         return True
 
-    def _claim(self, path: str) -> tuple[int, str] | None:
-        """The temporary name is the same everywhere, so ranks with equal bytes send them once."""
-        temporary = f"{path}.tmp"
-        try:
-            fd = self._share.create_file(temporary)
-        except FileExistsError:
-            deadline = time.monotonic() + _CLAIM_WAIT_S
-            while os.path.lexists(temporary) and time.monotonic() < deadline:
-                time.sleep(0.005)
-            if not os.path.lexists(temporary):
-                return None
-            # Its writer is slow or dead. Its file is left alone, in case it is only slow.
-            temporary = f"{path}.{secrets.token_hex(8)}.tmp"
-            return self._share.create_file(temporary), temporary
-        except FileNotFoundError:
-            raise RemoteError(f"{self._share.root} has disappeared") from None
-        return fd, temporary
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RemoteError(str(error), retryable=is_retryable(error)) from error

@@ -1,9 +1,11 @@
 """The layout and the permissions of a shared folder.
 
-FOLDER/ucm-remote-v1/clock                 touched to read the file server's time
-FOLDER/ucm-remote-v1/cleared               the note of what has been cleared
-FOLDER/ucm-remote-v1/000..3ff/NAME.kv      an object
-FOLDER/ucm-remote-v1/000..3ff/NAME.kv.tmp  an object being written (also NAME.kv.RANDOM.tmp)
+FOLDER/ucm-remote-v1/clock             touched to read the file server's time
+FOLDER/ucm-remote-v1/cleared           the note
+FOLDER/ucm-remote-v1/records/NAME      a record
+FOLDER/ucm-remote-v1/000..3ff/NAME.kv  an object
+
+A file that is being written has .RANDOM.tmp after its name. That of a dead writer gets evicted.
 """
 
 from __future__ import annotations
@@ -11,25 +13,20 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import secrets
 import stat
+import threading
 import zlib
-from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from ucm.store.remote.backends.base import RemoteError
 from ucm.store.remote.names import page_of
 
 SUBFOLDER = "ucm-remote-v1"
 BUCKETS = 1024
+READING = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _OURS = re.compile(r"[0-9a-f]{32,}-[0-9]+\.kv(\.([0-9a-f]{16}\.)?tmp)?")
 _FSTAB = Path("/etc/fstab")
-
-
-class Entry(NamedTuple):
-    mtime_s: float
-    size: int
-    path: str
 
 
 def bucket_of(name: str) -> int:
@@ -41,8 +38,7 @@ class Share:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.root = f"{folder}/{SUBFOLDER}"
-        self.note_path = f"{self.root}/cleared"
-        self.file_mode = 0o600
+        self._clock = f"{self.root}/clock"
         self._folder_mode = 0o700
 
     def open(self, last_mount: str, create: bool) -> str:
@@ -54,16 +50,16 @@ class Share:
         if not stat.S_ISDIR(info.st_mode):
             raise RemoteError(f"{self.folder} is not a folder")
         mount = self._require_mounted(last_mount)
-        # Whoever may write in the folder may use the cache, and nobody else may even read it.
-        # There is no sticky bit, because every host evicts what the others wrote.
-        group = 0o2070 if info.st_mode & stat.S_IWGRP else 0
-        others = 0o007 if info.st_mode & stat.S_IWOTH else 0
-        self._folder_mode = 0o700 | group | others
-        self.file_mode = self._folder_mode & 0o666
+        # Only a folder with setgid names a group on purpose, and others get nothing. There is no
+        # sticky bit, because every host evicts what the others wrote.
+        self._folder_mode = 0o2770 if info.st_mode & 0o2020 == 0o2020 else 0o700
         if create:
-            self._create_root(info.st_gid)
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(self.root, self._folder_mode)
         if create or os.path.lexists(self.root):
             self.require_root()
+        if create and any([self._narrow(self.root), self._excess(self._clock)]):
+            threading.Thread(target=self._narrow_all, daemon=True).start()
         return mount
 
     def require_root(self) -> None:
@@ -71,77 +67,84 @@ class Share:
             raise RemoteError(f"{self.root} is a link or a file: remove it")
         if not os.access(self.root, os.X_OK):
             raise RemoteError(
-                f"user {os.getuid()} may not enter {self.root}: make {self.folder} writable by a "
+                f"user {os.getuid()} may not enter {self.root}: give {self.folder} mode 2770 and a "
                 "group that all hosts are in, then remove that subfolder"
             )
 
-    def bucket_path(self, bucket: int) -> str:
-        return f"{self.root}/{bucket:03x}"
-
     def path(self, name: str) -> str:
         """Takes an object's name, or the file name of one that is being written."""
-        return f"{self.bucket_path(bucket_of(name))}/{name}{'' if '.' in name else '.kv'}"
+        return f"{self.root}/{bucket_of(name):03x}/{name}{'' if '.' in name else '.kv'}"
 
-    def create_file(self, path: str) -> int:
-        """Opens a new file for writing; raises FileExistsError if another writer was first."""
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    def stat(self, name: str) -> os.stat_result | None:
+        """None unless it is a plain file."""
+        with contextlib.suppress(OSError):
+            info = os.lstat(self.path(name))
+            return info if stat.S_ISREG(info.st_mode) else None
+        return None
+
+    def names(self, bucket: int) -> list[str]:
+        """Those of ucm's own files, as `path` takes them. Follows no link."""
         try:
-            return os.open(path, flags, self.file_mode)
+            fd = os.open(f"{self.root}/{bucket:03x}", READING | os.O_DIRECTORY)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        try:
+            return [name.removesuffix(".kv") for name in os.listdir(fd) if _OURS.fullmatch(name)]
+        finally:
+            os.close(fd)
+
+    def replace(self, path: str, data: memoryview) -> None:
+        """No reader sees the file before it is whole."""
+        temporary = f"{path}.{secrets.token_hex(8)}.tmp"
+        how = (os.O_WRONLY | os.O_CREAT | os.O_EXCL, self._folder_mode & 0o666)
+        try:
+            fd = os.open(temporary, *how)
         except FileNotFoundError:
             with contextlib.suppress(FileExistsError):
                 os.mkdir(os.path.dirname(path), self._folder_mode)
-            return os.open(path, flags, self.file_mode)
+            fd = os.open(temporary, *how)
+        try:
+            try:
+                while data:
+                    data = data[os.write(fd, data) :]
+            finally:
+                os.close(fd)  # NFS reports a full disk here
+            os.rename(temporary, path)
+        except OSError:
+            remove(temporary)
+            raise
 
     def now_s(self) -> float:
         """The time by the clock that stamps the files, which need not be this host's."""
-        flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
-        fd = os.open(f"{self.root}/clock", flags, self.file_mode)
+        fd = os.open(self._clock, READING | os.O_CREAT, self._folder_mode & 0o666)
         try:
             os.utime(fd)
             return os.fstat(fd).st_mtime
         finally:
             os.close(fd)
 
-    def file_names(self, bucket: int) -> list[str]:
-        with self._opened(bucket) as fd:
-            return _ours(fd)
+    def _excess(self, path: str, folder: int | None = None) -> int:
+        """The permissions that it should not have."""
+        with contextlib.suppress(OSError):
+            return os.lstat(path, dir_fd=folder).st_mode & 0o077 & ~self._folder_mode
+        return 0
 
-    def entries(self, buckets: Iterable[int], most: int | None = None) -> Iterator[Entry]:
-        """Lists ucm's own files, or `most` of each bucket. Others may change them meanwhile."""
-        for bucket in buckets:
-            with self._opened(bucket) as fd:
-                for name in _ours(fd)[:most]:
-                    try:
-                        info = os.lstat(name, dir_fd=fd)
-                    except OSError:
-                        continue
-                    if stat.S_ISREG(info.st_mode):
-                        path = f"{self.bucket_path(bucket)}/{name}"
-                        yield Entry(info.st_mtime, info.st_size, path)
-
-    @contextlib.contextmanager
-    def _opened(self, bucket: int) -> Iterator[int | None]:
-        """Follows no link."""
-        try:
-            fd = os.open(self.bucket_path(bucket), os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        except (FileNotFoundError, NotADirectoryError, PermissionError):
-            yield None
-            return
-        try:
-            yield fd
-        finally:
-            os.close(fd)
-
-    def _create_root(self, gid: int) -> None:
-        try:
-            os.mkdir(self.root, self._folder_mode)
-        except FileExistsError:
-            return
-        if self._folder_mode & stat.S_ISGID:
+    def _narrow(self, path: str, folder: int | None = None) -> bool:
+        """Returns whether it had to. Only a file's owner can, and no link is followed."""
+        if excess := self._excess(path, folder):
             with contextlib.suppress(OSError):
-                os.chown(self.root, -1, gid)
-            with contextlib.suppress(OSError):
-                os.chmod(self.root, self._folder_mode)
+                fd = os.open(path, READING, dir_fd=folder)
+                try:
+                    os.chmod(fd, stat.S_IMODE(os.fstat(fd).st_mode) & ~excess)
+                finally:
+                    os.close(fd)
+        return bool(excess)
+
+    def _narrow_all(self) -> None:
+        """The clock's turn comes at the end, so a walk that is cut short is made again."""
+        for _, folders, files, fd in os.fwalk(self.root, topdown=False):
+            for name in folders + files:
+                self._narrow(name, fd)
 
     def _require_mounted(self, last_mount: str) -> str:
         """An empty mount point looks like a folder, and writing there would fill the local disk."""
@@ -153,8 +156,13 @@ class Share:
         return str(mount)
 
 
-def _ours(fd: int | None) -> list[str]:
-    return [] if fd is None else list(filter(_OURS.fullmatch, os.listdir(fd)))
+def remove(path: str) -> bool:
+    """Hosts that sweep at once pick the same oldest files, so one already gone counts as freed."""
+    try:
+        os.unlink(path)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return True
 
 
 def _listed_mounts() -> list[str]:
