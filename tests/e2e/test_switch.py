@@ -122,7 +122,7 @@ def test_switch_unset_changes_nothing(new_server):
     server.flush()
     assert server.generate(ids).cached_tokens == 0
     modules = server.log.wait_text("UCM MODULES (.*)")[1]
-    switch = {"patching", "sglang", "sglang.activation"}
+    switch = {"patching", "plugin", "sglang", "sglang.activation"}
     allowed = {"ucm", "ucm.integration", *(f"ucm.integration.{m}" for m in switch)}
     assert "ucm" in modules.split() and set(modules.split()) <= allowed
     assert "[UC]" not in server.log.text
