@@ -1,7 +1,5 @@
 """Under vLLM, each kind of model and request gives the same answer from restored pages."""
 
-import shutil
-
 import pytest
 
 from tests.support import models
@@ -9,7 +7,6 @@ from tests.support.hits import HIT, PROMPT, leave_on_ssd_only, store
 from tests.support.restores import assert_same_answer, displace
 from tests.support.shared_servers import on
 from tests.support.stores import options_of
-from tests.support.vllm_server import reply_of
 from ucm.store import admin
 
 
@@ -101,65 +98,6 @@ def test_a_head_that_the_store_lost_is_stored_again(server):
     assert on_device.device_tokens == HIT
     displace(server)
     assert_same_answer(server, server.generate(longer), on_device, host_tokens=208)
-
-
-def test_each_adapter_hits_its_own_pages_until_its_files_change(new_vllm, tmp_path):
-    def cached(name):
-        server.flush()
-        return server.generate(ids, model=name).cached_tokens
-
-    shutil.copytree(models.lora(1), tmp_path / "a")
-    adapters = ["--lora-modules", f"a={tmp_path / 'a'}", f"b={models.lora(2)}"]
-    server = new_vllm(flags=["--enable-lora", "--dtype", "bfloat16", *adapters])
-    ids = models.prompt(PROMPT, seed=1)
-    assert [cached(name) for name in ("a", "b", "tiny")] == [0, 0, 0]
-    on_device = {}
-    for name in ("a", "b", "tiny"):
-        server.generate(ids, model=name, cache_salt="device")
-        on_device[name] = server.generate(ids, model=name, cache_salt="device")
-    assert len({tuple(reply.output_ids) for reply in on_device.values()}) == 3
-    displace(server)
-    for name, reference in on_device.items():
-        assert_same_answer(server, server.generate(ids, model=name), reference, host_tokens=HIT)
-
-    shutil.copytree(models.lora(3), tmp_path / "a", dirs_exist_ok=True)
-    assert [cached("a"), cached("a"), cached("b")] == [0, 0, HIT]
-    (warning,) = server.log.events("CacheIdentity", kind="uncached", adapter="a")
-    assert "have changed" in warning.message
-
-    server.kill()
-    server.start()
-    assert [cached("a"), cached("a"), cached("b")] == [0, HIT, HIT]
-
-
-def test_an_image_hits_only_with_the_same_image(new_vllm):
-    def ask(seed):
-        text = {"type": "text", "text": "a" * 40}
-        image = {"type": "image_url", "image_url": {"url": models.image(seed)}}
-        body = {"messages": [{"role": "user", "content": [text, image, text]}], "max_tokens": 8}
-        body |= {"temperature": 0, "ignore_eos": True, "logprobs": True, "return_token_ids": True}
-        answer = server.post("/v1/chat/completions", body).json()
-        logprobs = [token["logprob"] for token in answer["choices"][0]["logprobs"]["content"]]
-        displace(server)
-        return reply_of(answer, answer["id"], logprobs)
-
-    template = (
-        "{% for part in messages[0].content %}{{ part.text if part.type == 'text' else "
-        "'<|vision_start|><|image_pad|><|vision_end|>' }}{% endfor %}"
-    )
-    limits = ["--limit-mm-per-prompt", '{"image": 1, "video": 0}', "--skip-mm-profiling"]
-    server = new_vllm(
-        models.vision(),
-        ["--chat-template", template, "--chat-template-content-format", "openai", *limits],
-    )
-    cold, other = ask(1), ask(2)
-    assert cold.meta["prompt_tokens"] == 40 + 66 + 40
-    assert other.external_tokens == 32
-    assert other.logprobs != pytest.approx(cold.logprobs, abs=1e-2)
-    assert_same_answer(server, ask(1), cold, host_tokens=144)
-    embeddings = [{"type": "image_embeds", "image_embeds": "AAAA"}]
-    body = {"messages": [{"role": "user", "content": embeddings}]}
-    assert "--enable-mm-embeds" in server.post("/v1/chat/completions", body).text
 
 
 @on("vllm_tp1")

@@ -40,6 +40,7 @@ class Choices(BaseModel):
     namespace: Annotated[str, Read(values.text)] = ""
     weight_version: Annotated[str | None, Read(or_off(values.text))] = None
     trust_weight_version: Annotated[bool, Read(values.switch)] = False
+    trust_media_ids: Annotated[bool, Read(values.switch)] = False
     old_pages_engine: Annotated[str | None, Read(or_off(values.version))] = None
 
     on_error: Annotated[Literal["stop", "bypass"], Read(one_of("stop", "bypass"))] = "stop"

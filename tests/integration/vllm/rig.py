@@ -24,7 +24,7 @@ from vllm.v1.worker.utils import allocate_kv_cache
 from tests.support.fake_gpu import FakeGpu
 from ucm.identity import Namespace
 from ucm.integration.vllm import ucm_connector, worker
-from ucm.integration.vllm.identity import NO_ADAPTER
+from ucm.integration.vllm.identity import NoIdentity
 from ucm.integration.vllm.metrics import Recorder
 from ucm.transfer import paths
 
@@ -45,6 +45,7 @@ def _config(layout, layers, replicas):
         attention_config=SimpleNamespace(hisparse_config=None),
         compilation_config=SimpleNamespace(static_forward_context=layers),
         kv_transfer_config=None,
+        lora_config=None,
         model_config=SimpleNamespace(served_model_name="tiny"),
         parallel_config=SimpleNamespace(
             data_parallel_index=0,
@@ -56,8 +57,9 @@ def _config(layout, layers, replicas):
 
 
 def _identity(config, settings, pool, ingredients):
-    namespace = Namespace.of("model", ingredients)
-    return SimpleNamespace(namespace=namespace, poll=lambda: None, adapter_of=lambda _: NO_ADAPTER)
+    identity = NoIdentity()
+    identity.namespace = Namespace.of("model", ingredients)
+    return identity
 
 
 class Rank:

@@ -141,10 +141,10 @@ class Admission:
 
     def match(self, original: Original, wrapper: Any, key: Any, req: Any, result: Any) -> Any:
         """Around SGLang's external match, which looks pages up and lets the ranks agree."""
-        if self._limit is not None and self._limit.excludes(req):
+        ticket, device_tokens = ticket_of(req), result.device_prefix_len
+        if not ticket.is_named or (self._limit is not None and self._limit.excludes(req)):
             wrapper.hit_markers.pop(req.rid, None)
             return result
-        ticket, device_tokens = ticket_of(req), result.device_prefix_len
         if ticket.state is State.PROBING:
             wrapper.hit_markers.pop(req.rid, None)
             if device_tokens != ticket.probed_tokens:

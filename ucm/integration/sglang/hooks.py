@@ -156,6 +156,7 @@ _EVERY_VERSION = (
     _weights(f"{_SCHEDULER}.handle_update_weight_version"),
     _weights(f"{_SCHEDULER}.load_lora_adapter"),
     _weights(f"{_SCHEDULER}.load_lora_adapter_from_tensors"),
+    Patch(f"{_SRT}.managers.mm_schedule:embedding_cache"),
     _always(f"{_TREE}.reset", "self", "identity.weight_updates:reset"),
     _always(f"{_TREE}.check_hicache_events", "self", "identity.weight_updates:step"),
 )
@@ -188,6 +189,8 @@ _SINCE_1_0 = (
 _BEFORE_1_0 = (
     _linked(f"{_TREE}.checkpoint_into_tree", "self req up_to", "offers.checkpoint_into_tree"),
     Patch(f"{_SCHEDULER}._engine_paused"),
+    _always(f"{_SRT}.managers.tokenizer_manager:TokenizerManager._create_tokenized_object",
+            "self obj", "media:mark_request"),
 )
 
 # Any other request or method of the updater that sounds like one is a route that ucm would miss.

@@ -9,6 +9,7 @@ from typing import Any
 
 from ucm.cache import base as cache
 from ucm.integration.patching import Original
+from ucm.integration.sglang import media
 from ucm.telemetry.trace import Prompt
 
 # SGLang 1.0 takes every token id from this one up for the placeholder of an image.
@@ -34,6 +35,8 @@ class State(Enum):
 @dataclass(slots=True, eq=False, kw_only=True)
 class SglangTicket(cache.Ticket):
     """It lives on the request, so that it cannot outlive it."""
+
+    is_named: bool = True  # If its keys do not stand for its content, it neither hits nor stores.
 
     # Its way into a batch
     state: State = State.WAITING
@@ -70,6 +73,8 @@ def ticket_of(req: Any) -> SglangTicket:
             prompt_tokens=len(req.origin_input_ids),
             wishes=cache.read_wishes(req.sampling_params.custom_params, salt),
         )
+        if not media.is_named(req):
+            ticket.is_named, ticket.wishes = False, ticket.wishes._replace(store=False)
     return ticket
 
 

@@ -17,6 +17,7 @@ from ucm.integration.plugin import SWITCH, Refusal, is_selected, refuse_original
 CONNECTOR = "UCMConnector"
 CONNECTOR_MODULE = "ucm.integration.vllm.ucm_connector"
 _ARGUMENTS = "vllm.engine.arg_utils"
+_FRONT_END = "vllm.v1.engine.input_processor"
 _WORKER = "vllm.v1.worker.gpu_worker"
 _VLLM_EXIT_S = 5  # what vLLM allows its workers for their own exit
 
@@ -35,7 +36,7 @@ def _patch_arguments() -> None:
 
 @functools.cache
 def _patch_vllm() -> None:
-    from ucm.integration.vllm import refusals
+    from ucm.integration.vllm import media, refusals
 
     refuse_original_ucm()
     refusals.check_version()
@@ -47,6 +48,7 @@ def _patch_vllm() -> None:
     # It refuses `expandable_segments` for connectors that register GPU memory with a network
     # card. Ours copies through the tensors' addresses, like any kernel.
     wrap(VllmConfig, "_verify_kv_transfer_compat", _as_without_ucm)
+    when_imported(_FRONT_END, media.install, lambda: True)
     when_imported(_WORKER, _patch_worker, lambda: True)
 
 

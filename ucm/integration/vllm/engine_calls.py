@@ -12,10 +12,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from vllm.distributed.kv_transfer import has_kv_transfer_group
+
 from ucm.identity.checkpoint import Checkpoint
 from ucm.identity.fingerprint import Evidence
 from ucm.integration.patching import wrap
+from ucm.integration.plugin import Refusal
 from ucm.integration.vllm import resets
+from ucm.integration.vllm.adapters import NO_KEY, HeldAdapters
 from ucm.integration.vllm.identity import Identity
 from ucm.logger import escape
 
@@ -36,6 +40,7 @@ _ROUTES = {
 def install() -> None:
     from vllm.v1.engine.core import EngineCore
 
+    wrap(EngineCore, "__init__", _start_another)
     wrap(EngineCore, "collective_rpc", _call_workers)
     wrap(EngineCore, "set_weight_version", _set_weight_version)
     wrap(EngineCore, "sleep", _sleep)
@@ -48,6 +53,16 @@ def _ours(engine: Any) -> Identity | None:
     connector = getattr(getattr(engine, "scheduler", None), "connector", None)
     identity = getattr(getattr(connector, "ucm_scheduler", None), "identity", None)
     return identity if isinstance(identity, Identity) else None
+
+
+def _start_another(original: Callable[..., None], engine: Any, *more: Any, **named: Any) -> None:
+    """vLLM would give the first engine's connector the second engine's tensors."""
+    if has_kv_transfer_group():
+        raise Refusal(
+            "another engine has its worker in this process, and vLLM allows one KV connector "
+            "there. Delete the first LLM, or unset VLLM_ENABLE_V1_MULTIPROCESSING."
+        )
+    original(engine, *more, **named)
 
 
 def _call_workers(
@@ -65,6 +80,7 @@ def _call_workers(
     resets.finish_copies(engine)
     route = _ROUTES.get(name, escape(name))
     identity.tracker.begin_update(route)
+    identity.on_other_weights()
     path = (kwargs or {}).get("weights_path") if name == "reload_weights" else None
     is_from_disk = isinstance(path, str) and os.path.isdir(path) and len(kwargs or ()) == 1
     files = [Checkpoint(Path(str(path))).weights(identity.memo_folder)] if is_from_disk else []
@@ -72,6 +88,7 @@ def _call_workers(
     try:
         result = original(engine, method, timeout, args, kwargs)
         succeeded = True
+        identity.drop_old_features(engine.reset_encoder_cache)
         return result
     finally:
         Evidence(files).confirm()
@@ -94,9 +111,17 @@ def _sleep(
 
 
 def _add_lora(original: Callable[..., bool], engine: Any, lora_request: Any) -> bool:
+    result = original(engine, lora_request)
     if identity := _ours(engine):
-        identity.adapters.get(lora_request)
-    return original(engine, lora_request)
+        keys = engine.model_executor.collective_rpc(_key_in_worker, args=(lora_request,))
+        if identity.adapters.on_load(lora_request, keys):
+            identity.on_other_weights()
+            identity.drop_old_features(engine.reset_encoder_cache)
+    return result
+
+
+def _key_in_worker(worker: Any, lora_request: Any) -> bytes:
+    return HeldAdapters(worker.vllm_config.lora_config).key_of(lora_request) or NO_KEY
 
 
 def _reset_prefix_cache(
@@ -106,7 +131,9 @@ def _reset_prefix_cache(
     *more: Any,
     **named: Any,
 ) -> bool:
-    if not _ours(engine):
+    if not (identity := _ours(engine)):
         return original(engine, reset_running_requests, *more, **named)
     with resets.blocks_given_back(engine, preempts=reset_running_requests):
-        return original(engine, reset_running_requests, *more, **named)
+        succeeded = original(engine, reset_running_requests, *more, **named)
+        identity.drop_old_features(engine.reset_encoder_cache)
+    return succeeded

@@ -8,28 +8,21 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ucm.config import Settings
 from ucm.identity import Namespace, ingredients
-from ucm.identity.checkpoint import Checkpoint, settings_files, weight_files
-from ucm.identity.fingerprint import Evidence, Fingerprint, Item, Unnamed, vouched
+from ucm.identity.checkpoint import Checkpoint
+from ucm.identity.fingerprint import Evidence, Item, Unnamed, vouched
 from ucm.identity.memo import memo_folder
 from ucm.identity.namespace import digest, private_value
-from ucm.identity.stamps import Stamp
 from ucm.identity.tracker import Tracker
-from ucm.integration.vllm import refusals
-from ucm.logger import escape, init_logger
+from ucm.integration.vllm import media, refusals
+from ucm.integration.vllm.adapters import NO_ADAPTER, Adapter, Adapters
 from ucm.store.folders import Folder
 from ucm.telemetry.faults import contained
 
-logger = init_logger(__name__)
-
-# vLLM stops its steps to read a new adapter too, so waiting for the hash costs little more.
-HASH_WAIT_S = 1.0
 # An ingredient's name: the part of `VllmConfig` that it comes from, and its options there.
 _OPTIONS = {
     "quantization": ("model_config", "quantization quantization_config"),
@@ -67,72 +60,7 @@ _FILE_FORMATS = {
 }  # fmt: skip
 
 
-@dataclass(eq=False)
-class Adapter:
-    """`key` begins each page key of the requests that use it."""
-
-    key: bytes = b""
-    is_named: bool = True
-    files: Mapping[Path, Stamp] = field(default_factory=dict)
-
-
-NO_ADAPTER = Adapter()
-UNCACHEABLE = Adapter(is_named=False)
-
-
-def are_unchanged(files: Mapping[Path, Stamp]) -> bool:
-    try:
-        return all(Stamp.of(path) == stamp for path, stamp in files.items())
-    except OSError:
-        return False
-
-
-class Adapters:
-    """Names LoRA adapters by their content. vLLM's block hashes cover only their name and path.
-
-    A worker reads an adapter's files whenever it lacks the adapter, and vLLM's own cache keeps the
-    KV of the old content. So an adapter whose files have changed is uncached until the next start.
-    """
-
-    def __init__(self, memo_folder: Folder | None) -> None:
-        self._memo_folder = memo_folder
-        self._known: dict[tuple[str, str], Adapter] = {}
-        self._hashing: dict[Adapter, Fingerprint] = {}
-        self._by_id: dict[int, Adapter] = {}
-
-    def get(self, lora: Any) -> Adapter:
-        """Call it before a worker can read the files of `lora`, which is a `LoRARequest`."""
-        name = (lora.lora_name, lora.lora_path)
-        is_new = name not in self._known
-        adapter = self._known[name] = self._known.get(name) or Adapter()
-        # Workers know an adapter by its id alone, and replace it only if they are told to.
-        loaded = self._by_id.setdefault(lora.lora_int_id, adapter)
-        if loaded is not adapter:
-            loaded.is_named, self._by_id[lora.lora_int_id] = False, adapter
-        try:
-            if adapter.is_named:
-                if loaded is not adapter and not lora.load_inplace:
-                    raise Unnamed("its id is that of another adapter")
-                self._name(adapter, lora.lora_path, is_new)
-        except (OSError, Unnamed) as error:
-            adapter.is_named = False
-            logger.warning(
-                "[CacheIdentity] uncached adapter=%s - %s. To have it cached, load it from a "
-                "folder that does not change, under a new name.",
-                *(escape(lora.lora_name), error),
-            )
-        return adapter if adapter.key else UNCACHEABLE
-
-    def _name(self, adapter: Adapter, given: str, is_new: bool) -> None:
-        if is_new:
-            root = Checkpoint.find(os.path.expanduser(given), None, None).root
-            files = weight_files(root) | settings_files(root)
-            adapter.files = {path: Stamp.of(path) for path in files.values()}
-            self._hashing[adapter] = Fingerprint(files, self._memo_folder)
-        if not are_unchanged(adapter.files):
-            raise Unnamed("its files have changed since it was first loaded")
-        if adapter in self._hashing and self._hashing[adapter].wait(HASH_WAIT_S * is_new):
-            adapter.key = self._hashing.pop(adapter).result().encode()
+_REMOTE_ENCODER = "another server may go on sending image features of the earlier weights"
 
 
 class _Alone:
@@ -154,11 +82,14 @@ class Identity:
         self._pool = pool
         self.memo_folder = memo_folder(settings)
         self.adapters = Adapters(self.memo_folder)
-        media = config.model_config.multimodal_config
+        options = config.model_config.multimodal_config
+        self._has_encoder = options is not None
+        self._has_old_features = False  # in vLLM's cache of its encoder's outputs
+        self._trusts_media_ids = settings.trust_media_ids
         # With both caches off, vLLM numbers images instead of hashing them, anew at each start.
         self._numbers_media = bool(
-            media
-            and media.mm_processor_cache_gb == 0
+            options
+            and options.mm_processor_cache_gb == 0
             and not config.cache_config.enable_prefix_caching
         )
         self._has_asked_for_reset = False
@@ -172,43 +103,75 @@ class Identity:
             _evidence(config, settings, self.memo_folder),
             settings.trust_weight_version,
             str(config.model_config.served_model_name),
+            _REMOTE_ENCODER if config.ec_transfer_config else "",
         )
 
     @property
     def namespace(self) -> Namespace | None:
         return self.tracker.namespace
 
+    @property
+    def _is_pool_empty(self) -> bool:
+        pool = self._pool
+        is_idle = pool.get_num_free_blocks() == pool.num_gpu_blocks - 1  # One is never free.
+        return is_idle and not len(pool.cached_block_hash_to_block)
+
     def poll(self) -> None:
-        """Call it before a request takes blocks. Caching resumes once no old KV is left."""
-        tracker, pool = self.tracker, self._pool
-        if tracker.awaits_flush:
-            is_idle = pool.get_num_free_blocks() == pool.num_gpu_blocks - 1  # One is never free.
-            if is_idle and not len(pool.cached_block_hash_to_block):
+        """Call it before a request takes blocks. Caching resumes once nothing old is left."""
+        tracker = self.tracker
+        if tracker.awaits_flush or self.adapters.next_keys:
+            if self._is_pool_empty and not self._has_old_features:
                 self._has_asked_for_reset = False
+                self.adapters.on_flush()
                 tracker.on_flush()
-            elif not self._has_asked_for_reset:
+            elif tracker.awaits_flush and not self._has_asked_for_reset:
                 self._has_asked_for_reset = True
                 tracker.report_awaited_flush("/reset_prefix_cache")
         if tracker.pending:
             tracker.poll()
 
+    def on_other_weights(self) -> None:
+        """The model or an adapter has changed, and either may be part of the encoder."""
+        self._has_old_features = self._has_encoder
+
+    def drop_old_features(self, reset_encoder_cache: Callable[[], None]) -> None:
+        """vLLM keeps them through a reset. They can go only once no request is using them."""
+        if self._has_old_features and self._is_pool_empty:
+            reset_encoder_cache()
+            self._has_old_features = False
+
     def adapter_of(self, request: Any) -> Adapter:
-        # The hashes of a request with streaming input can name tokens that it has discarded.
-        if request.resumable or (self._numbers_media and request.mm_features):
-            return UNCACHEABLE
         return self.adapters.get(request.lora_request) if request.lora_request else NO_ADAPTER
+
+    def on_step(self, ran: Mapping[int, bytes]) -> None:
+        if self.adapters.on_step(ran):
+            self.on_other_weights()
+
+    def named_tokens(self, request: Any) -> int | None:
+        """Up to where the request's block hashes stand for what runs. None is all the way."""
+        if request.resumable:
+            return 0  # With streaming input they can name tokens that have been discarded.
+        if self._numbers_media and request.mm_features:
+            return int(request.mm_features[0].mm_position.offset)
+        return None if self._trusts_media_ids else media.tokens_before_an_id(request)
 
 
 class NoIdentity:
     """For serving without a cache, when there is nothing to name."""
 
-    namespace = None
+    namespace: Namespace | None = None
 
     def poll(self) -> None:
         pass
 
     def adapter_of(self, request: Any) -> Adapter:
         return NO_ADAPTER
+
+    def on_step(self, ran: Mapping[int, bytes]) -> None:
+        pass
+
+    def named_tokens(self, request: Any) -> int | None:
+        return None
 
 
 @contained("hashing the weights early", None)

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from ucm.cache.base import Claim, CopyPath
 from ucm.identity import Namespace
-from ucm.identity.stamps import Stamp
+from ucm.integration.vllm.adapters import NO_KEY, Use
 from ucm.store import Label, PageFormat
 
 # For each request that a step prefills: its new tokens, and the tokens before them.
@@ -74,15 +73,16 @@ class Load:
     rid: str
     claim: Claim | None = None
     runs: Sequence[Run] = ()
+    adapter: Use | None = None
 
 
 class Save(NamedTuple):
-    """It is skipped if one of `adapter_files` has changed: a worker may have read it since."""
+    """A worker skips it if it has run other weights under the number `adapter`."""
 
     number: int
     runs: Sequence[Run]
     label: Label
-    adapter_files: Mapping[Path, Stamp]
+    adapter: int
 
 
 @dataclass
@@ -94,6 +94,7 @@ class Plan(base.KVConnectorMetadata):
     namespace: Namespace | None = None
     has_forward: bool = True
     prefills: Prefills = ()
+    adapters: Sequence[Use] = ()  # those that the step runs
 
 
 @dataclass
@@ -101,13 +102,17 @@ class Acks(base.KVConnectorWorkerMetadata):
     """For each save's number, how many more workers no longer read its blocks.
 
     `steps` are prefill steps that have ended, each with its seconds. `copy_page_s` is the time that
-    the slowest of these workers now takes to load a page.
+    the slowest of these workers now takes to load a page. `adapters` has the key that they
+    ran for each `Use`.
     """
 
     saves: Counter[int]
     steps: list[tuple[Prefills, float]]
     copy_page_s: float
+    adapters: dict[int, bytes] = field(default_factory=dict)
 
     def aggregate(self, other: Acks) -> Acks:
         slowest_s = max(self.copy_page_s, other.copy_page_s)
-        return Acks(self.saves + other.saves, self.steps + other.steps, slowest_s)
+        ours, theirs = self.adapters, other.adapters
+        ran = theirs | {n: key if theirs.get(n, key) == key else NO_KEY for n, key in ours.items()}
+        return Acks(self.saves + other.saves, self.steps + other.steps, slowest_s, ran)

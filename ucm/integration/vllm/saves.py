@@ -186,7 +186,7 @@ class Saves:
         self._held[number] = _Held(blocks, self._workers)
         self._held_blocks += len(blocks)
         label = ticket.label(end * self._page_size)
-        self._unsent.append(Save(number, runs, label, ticket.adapter.files))
+        self._unsent.append(Save(number, runs, label, ticket.adapter.number))
 
 
 def _runs(

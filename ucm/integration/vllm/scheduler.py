@@ -12,6 +12,7 @@ from typing import Any
 from vllm.v1.request import RequestStatus
 
 from ucm.cache.base import Cache, Claim, Outcome, Prefix, read_wishes
+from ucm.integration.vllm.adapters import NO_ADAPTER, Adapter, Use
 from ucm.integration.vllm.events import EventStream
 from ucm.integration.vllm.identity import Identity, NoIdentity
 from ucm.integration.vllm.messages import Acks, Load, Plan, Prefills, Table
@@ -40,6 +41,8 @@ class Scheduler:
         self.saves = Saves(manager, tables, workers, cache, identity, self._stream, events)
         self._manager = manager
         self._page_size = events.page_size
+        self._hash_size = manager.block_pool.hash_block_size
+        self._sole_adapters: dict[int, Adapter | None] = {}  # by the workers' id for them
         self._needs = Needs(manager, tables, events.page_size)
         alignment = manager.kv_cache_config.cache_hit_alignment_tokens or events.page_size
         has_states = any(table.kind == "state" for table in tables)
@@ -63,6 +66,7 @@ class Scheduler:
 
     @contained("a new request", None)
     def arrive(self, request: Any) -> None:
+        tokens, hash_size = self.identity.named_tokens(request), self._hash_size
         ticket = self._tickets[request.request_id] = VllmTicket(
             rid=request.request_id,
             prompt_tokens=request.num_prompt_tokens,
@@ -70,11 +74,14 @@ class Scheduler:
             may_expire=False,
             request=request,
             adapter=self.identity.adapter_of(request),
-            hashes_a_page=self._page_size // self._manager.block_pool.hash_block_size,
+            hashes_a_page=self._page_size // hash_size,
+            named_hashes=None if tokens is None else tokens // hash_size,
             # vLLM would discard a hit for a request that wants the log-probabilities of its prompt.
             may_load=not request.skip_reading_external_kv,
         )
         self.identity.poll()
+        if ticket.adapter is not NO_ADAPTER:
+            self._bar_rivals_from_hits(ticket)
         if ticket.may_load and self.cache.requests.has_lower_tiers:
             _, ticket.device_tokens, _ = self._manager.coordinator.find_longest_cache_hit(
                 request.block_hashes, request.get_max_cache_hit_length(), request.num_tokens
@@ -130,7 +137,7 @@ class Scheduler:
         if claim is not None:
             self._claims[load.rid] = claim
             load.runs = self._needs.runs(request, groups, prefix)
-            load.claim = claim.for_workers()
+            load.claim, load.adapter = claim.for_workers(), ticket.adapter.use(request.lora_request)
 
     def tiers(self, request: Any) -> TierCounts | None:
         claim = self._claims.get(request.request_id)
@@ -142,7 +149,30 @@ class Scheduler:
         loads, self._loads = self._loads, []
         saves = self.saves.take()
         namespace = self.identity.namespace if loads or saves else None
-        return Plan(loads, saves, namespace, bool(output.num_scheduled_tokens), prefills)
+        scheduled = output.num_scheduled_tokens
+        return Plan(loads, saves, namespace, bool(scheduled), prefills, self._adapters(scheduled))
+
+    def _adapters(self, rids: Iterable[str]) -> list[Use]:
+        if not self._sole_adapters:
+            return []
+        tickets = filter(None, map(self._tickets.get, rids))
+        uses = filter(None, (each.adapter.use(each.request.lora_request) for each in tickets))
+        return list({(use.number, use.lora.lora_int_id): use for use in uses}.values())
+
+    def _bar_rivals_from_hits(self, ticket: VllmTicket) -> None:
+        """Requests for two adapters with one id all get whichever a worker happens to read."""
+        lora_id = ticket.request.lora_request.lora_int_id
+        if self._sole_adapters.setdefault(lora_id, ticket.adapter) is ticket.adapter:
+            return
+        rivals = [
+            each
+            for each in self._tickets.values()
+            if each.adapter is not NO_ADAPTER and each.request.lora_request.lora_int_id == lora_id
+        ]
+        is_sole = all(each.adapter is ticket.adapter for each in rivals)
+        self._sole_adapters[lora_id] = ticket.adapter if is_sole else None
+        for each in rivals:
+            each.may_load &= is_sole
 
     @contained("planning a step", None)
     def _step(self, output: Any) -> Prefills:
@@ -163,6 +193,7 @@ class Scheduler:
     @contained("reading the workers' reports", None)
     def acknowledge(self, acks: Acks) -> None:
         self.saves.acknowledge(acks.saves)
+        self.identity.on_step(acks.adapters)
         self.cache.requests.copied(acks.copy_page_s)
         for prefills, seconds in acks.steps:
             self.cache.requests.prefilled(prefills, seconds)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ucm.cache.base import Prefix, Requests, Ticket
-from ucm.integration.vllm.identity import Adapter
+from ucm.integration.vllm.adapters import Adapter
 from ucm.integration.vllm.messages import Run, Table
 
 
@@ -18,6 +18,7 @@ class VllmTicket(Ticket):
     request: Any
     adapter: Adapter
     hashes_a_page: int
+    named_hashes: int | None  # The later block hashes do not stand for their content.
     may_load: bool
 
     # While it waits:
@@ -31,11 +32,14 @@ class VllmTicket(Ticket):
     _keys: list[bytes] = field(default_factory=list)
 
     def keys(self) -> list[Any]:
-        """One for each page whose tokens are all known. It is empty if none may be cached."""
+        """One for each page whose tokens are all known, up to the first that may not be cached."""
         if not self.adapter.is_named:
             return []
         step, adapter = self.hashes_a_page, self.adapter.key
-        hashes = self.request.block_hashes[(len(self._keys) + 1) * step - 1 :: step]
+        if self._keys and not self._keys[0].startswith(adapter):
+            self._keys = []  # The adapter got other files while the request waited.
+        first = (len(self._keys) + 1) * step - 1
+        hashes = self.request.block_hashes[first : self.named_hashes : step]
         self._keys += [adapter + each for each in hashes] if adapter else hashes
         return self._keys
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import socket
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -52,10 +53,15 @@ class UCMConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return True
 
     def shutdown(self) -> None:
+        atexit.unregister(self.shutdown)
         scheduler, self.ucm_scheduler = self.ucm_scheduler, None
         if scheduler:
             scheduler.cache.close()
         self.ucm_worker.close()
+
+    def _end_before_the_store(self) -> None:
+        """In a script's own process, vLLM ends its engine only after the store has closed."""
+        atexit.register(self.shutdown)
 
     # In the scheduler
 
@@ -69,6 +75,7 @@ class UCMConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         size = page_size(manager.kv_cache_config)
         self._trace = open_trace(settings, Ranks(), size, config.model_config.model)
         engine_calls.install()
+        self._end_before_the_store()
 
     def on_new_request(self, request: Any) -> None:
         if self._trace:
@@ -129,6 +136,7 @@ class UCMConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     def register_kv_caches(self, kv_caches: Mapping[str, Any]) -> None:
         self.ucm_worker.open(kv_caches)
+        self._end_before_the_store()
 
     def get_handshake_metadata(self) -> Handshake:
         return self.ucm_worker.handshake

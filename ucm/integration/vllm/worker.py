@@ -26,8 +26,9 @@ from ucm.cache.base import (
 )
 from ucm.config import Settings
 from ucm.identity import Namespace
+from ucm.identity.memo import memo_folder
 from ucm.integration.step_timer import StepTimer
-from ucm.integration.vllm.identity import are_unchanged
+from ucm.integration.vllm.adapters import HeldAdapters
 from ucm.integration.vllm.messages import Acks, Handshake, Load, Plan, Prefills, Run, Save
 from ucm.integration.vllm.metrics import Recorder
 from ucm.integration.vllm.pools import UnsupportedCache, describe_pools, model_heads, page_size
@@ -52,6 +53,8 @@ class Worker:
         self._recorder = recorder
         self.handshake = Handshake(socket.gethostname())
         self.cache = no_cache(Events(Ranks(), 1))
+        self.adapters = HeldAdapters(config.lora_config)
+        self._ran: dict[int, bytes] = {}  # the adapters of this step
         self._pools: dict[str, Pool] = {}
         self._namespace: Namespace | None = None
         self._loads: dict[str, BatchLoad] = {}
@@ -101,12 +104,15 @@ class Worker:
             self._settings, found.pools, 1, lambda: self._namespace, events
         )
         self.cache.start()
+        if self._config.lora_config:
+            HeldAdapters.watch(memo_folder(self._settings))
         report.path = self.cache.copies.path
         if ranks.is_designated:
             self._timer = StepTimer(found.pools[0].layout.device, pp.world_size)
 
     def start_loads(self, plan: Plan) -> None:
         self._adopt_namespace(plan)
+        self._ran |= self.adapters.check(plan.adapters)
         for load in plan.loads:
             request = self._prepare(load) or RequestLoad(load.rid, failure="pages_lost")
             self._loads[load.rid] = self.cache.copies.load([request])
@@ -138,7 +144,10 @@ class Worker:
 
     def acks(self) -> Acks | None:
         saves, steps = self.ended_saves(), (self._timer and self._timer.take()) or []
-        return Acks(saves, steps, self.cache.copies.path.page_s) if saves or steps else None
+        ran, self._ran = self._ran, {}
+        if not (saves or steps or ran):
+            return None
+        return Acks(saves, steps, self.cache.copies.path.page_s, ran)
 
     def finish_copies(self) -> None:
         """Then no block is read or written. The next step reports the loads."""
@@ -166,13 +175,13 @@ class Worker:
 
     @contained("preparing a load", None)
     def _prepare(self, load: Load) -> RequestLoad | None:
-        if load.claim is None:
+        if load.claim is None or (load.adapter and not self.adapters.would_run(load.adapter)):
             return None
         return self.cache.copies.prepare(load.claim, self._page_runs(load.runs))
 
     @contained("an offload", None)
     def _runs_to_save(self, save: Save) -> list[PageRun]:
-        return self._page_runs(save.runs) if are_unchanged(save.adapter_files) else []
+        return self._page_runs(save.runs) if self.adapters.is_pure.get(save.adapter) else []
 
     def _page_runs(self, runs: Sequence[Run]) -> list[PageRun]:
         """The runs of this pipeline stage's pools."""

@@ -21,7 +21,7 @@ from ucm.identity.ingredients import (
 from ucm.identity.memo import memo_folder
 from ucm.identity.namespace import Namespace
 from ucm.identity.tracker import Tracker
-from ucm.integration.sglang import compat, legacy
+from ucm.integration.sglang import compat, legacy, media
 from ucm.integration.sglang.identity import ingredients, weight_updates
 from ucm.integration.sglang.identity.sources import Sources
 from ucm.integration.sglang.ranks import Replica, current_ranks
@@ -42,6 +42,7 @@ class Identity:
         # Called on the scheduler thread before weights change or device memory is released. It
         # must wait for the offloads in flight, and drop the hits promised under the old namespace.
         self.before_weights_change: Callable[[], object] = lambda: None
+        media.trusts_ids = settings.trust_media_ids or compat.can_hold_requests()
         process = weight_updates.process
         if process.tracker is None:
             process.tracker = _start_tracker(server_args, params, settings, pool_ingredients)
@@ -71,11 +72,22 @@ def _start_tracker(
         fixed[f"pool_{name}" if clashes else name] = value
     logs = current_ranks().is_designated
     trust = settings.trust_weight_version
-    doubt = ""
+    doubt = _update_doubt(model)
     if params.pp_size > 1:
         evidence = _shared_evidence(evidence, params)
         logs, trust, doubt = current_ranks().is_first_in_replica_on_host, False, _STAGE_DOUBT
     return Tracker(Replica(params), logs, model, fixed, evidence, trust, _served_name(), doubt)
+
+
+def _update_doubt(model: str) -> str:
+    """What outlasts an update and a flush, although it was computed from the weights."""
+    from sglang.srt.runtime_context import get_context
+
+    if get_context().resolved_server_args_dict().get("language_only"):
+        return "another server may go on sending image features of the earlier weights"
+    if model.startswith("PaddleOCRVL"):
+        return "SGLang keeps this model's position embeddings from before the update"
+    return ""
 
 
 def _stage_ingredients(params: Any) -> dict[str, str]:

@@ -159,9 +159,14 @@ load_lora_adapter_from_tensors = load_lora_adapter
 
 
 def reset(original: Original, tree: Any) -> None:
+    from sglang.srt.managers.mm_schedule import embedding_cache
+
     original(tree)
-    if process.tracker is not None:
-        process.tracker.on_flush()
+    if process.tracker is None:
+        return
+    if process.tracker.namespace is None and embedding_cache is not None:
+        embedding_cache.clear()  # 0.5.23 would keep the image features of the earlier weights.
+    process.tracker.on_flush()
 
 
 def step(original: Original, tree: Any) -> None:
