@@ -27,8 +27,10 @@ void seal_part(std::byte* part, uint32_t part_bytes, Key key, uint32_t number,
   Trailer trailer{key, number, kTrailerMagic, 0};
   trailer.checksum = checksum(payload_hash, trailer);
   std::memcpy(part + part_bytes, &trailer, sizeof trailer);
-  // The padding reaches the SSD, and must not carry what the slot held before.
-  const uint64_t end = uint64_t{part_bytes} + sizeof trailer;
+}
+
+void zero_padding(std::byte* part, uint32_t part_bytes) {
+  const uint64_t end = uint64_t{part_bytes} + sizeof(Trailer);
   std::memset(part + end, 0, align_up(end) - end);
 }
 

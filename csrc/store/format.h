@@ -53,6 +53,8 @@ struct Kind {
 // `payload_hash` is the payload's XXH3-64.
 void seal_part(std::byte* part, uint32_t part_bytes, Key key, uint32_t number,
                uint64_t payload_hash);
+// The padding reaches the SSD, and must not carry what the slot held before.
+void zero_padding(std::byte* part, uint32_t part_bytes);
 bool part_is_sound(const std::byte* part, uint32_t part_bytes, Key key, uint32_t number);
 // Whether `payload`, held elsewhere, has the checksum in the trailer of `part`.
 bool payload_matches(const std::byte* part, uint32_t part_bytes, const std::byte* payload);

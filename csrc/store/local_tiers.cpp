@@ -65,8 +65,7 @@ Reservation LocalTiers::reserve(Pages pages, Tier origin, int64_t wait_ns) {
     const Drop why = reservation.shortfall;
     if (why != Drop::kLocked && !(why == Drop::kNoRoom && writes_hold_room)) break;
   }
-  if (origin == Tier::kHost && !reservation.is_barred &&
-      reservation.held < reservation.claims.size()) {
+  if (origin == Tier::kHost && reservation.held < reservation.claims.size()) {
     host->table.count_dropped(reservation.shortfall, reservation.claims.size() - reservation.held);
   }
   return reservation;

@@ -14,6 +14,7 @@ from tests.support.logs import parse, wait_until
 from ucm.cache import offloads
 from ucm.cache.base import Outcome, Prefix, no_cache, open_scheduler_side, open_worker_side
 from ucm.identity import Namespace
+from ucm.store import admin
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -32,6 +33,16 @@ def test_a_prefix_comes_back_from_ram(rig):
     assert rig.lookup([*keys, "new"]) == [1, 2, 3, 4, 5, 6, 7, 8]
     assert torch.equal(rig.load(keys), kv)
     assert rig.pinned_pages == 0
+
+
+def test_an_offload_from_before_a_clear_ends_as_not_stored_and_is_counted(rig):
+    keys = new_keys(8)
+    label = new_ticket(keys, "alice").label(0)
+    admin.clear(rig.cache.store.options, tenant=label.tenant)
+    offload = rig.copies.offload(rig.runs(keys), label)
+    rig.copies.drain()
+    assert offload.is_stored is False and rig.lookup(keys) == []
+    assert rig.cache.store.stats()["host"].dropped == {"cleared": 8}
 
 
 def test_a_prefix_on_ssd_hits_once_it_is_fetched(rig, capsys):

@@ -47,11 +47,11 @@ ANY = st.recursive(
 @given(ANY, st.none() | st.text(st.characters()))
 def test_whatever_a_client_sends_gives_a_label_that_the_store_takes(params, salt):
     tenant, keep_until_s, _ = read_wishes(params, salt).label.native()
-    assert tenant_named(tenant_name(tenant)) == tenant > 0 and 0 <= keep_until_s < 1 << 32
+    assert tenant_named(tenant_name(tenant, b"")) == tenant > 0 and 0 <= keep_until_s < 1 << 32
 
 
 def test_a_salts_digest_never_changes():
-    assert [tenant_name(tenant_of(salt)) for salt in (None, "", "alice")] == [
+    assert [tenant_name(tenant_of(salt), b"") for salt in (None, "", "alice")] == [
         *("default", "default"),
         "3e4f94f4a5ef",
     ]

@@ -115,12 +115,12 @@ def test_a_tenant_goes_from_every_tier_and_old_pages_are_named(host, shelf, tmp_
     said = host.run("clear", "--salt", "alice", "--yes").stdout
     assert "3 pages from host, 3 pages from disk and 3 objects from remote" in said
     assert "may remain in 6 pages and remote objects" in said and "--tenant unknown" in said
-    assert "alice" not in said and "device cache" in said
+    assert "alice" not in said and "device cache" not in said
     assert files_holding(shelf, chain(ALICE.tenant, 3), host.ram, tmp_path) == []
     assert hits(shelf) == [0, 3, 3]
     assert "may remain" not in host.run("clear", "--tenant", "unknown", "--yes").stdout
     assert hits(shelf) == [0, 3, 0]
-    host.run("clear", "--tenant", tenant_name(BOB.tenant), "--yes")
+    host.run("clear", "--tenant", tenant_name(BOB.tenant, shelf.store.tenant_key), "--yes")
     assert hits(shelf) == [0, 0, 0]
 
 
@@ -144,11 +144,45 @@ def test_a_deletion_fails_if_its_settings_miss_a_tier_of_the_servers(
     assert f"a {tier} tier" in host.run("clear", "--yes", **{variable: value}).stderr
 
 
+def test_a_deletion_fails_if_it_finds_no_store_or_sees_another_users(host):
+    assert "No store was found" in host.run("clear", "--salt", "alice", "--yes", status=1).stderr
+    host.fill("one", 5)
+    host.run("clear", "--salt", "alice", "--yes")
+    (theirs := host.ssd / f"ucm-{os.geteuid() + 900}").mkdir()
+    assert str(theirs) in host.run("clear", "--salt", "alice", "--yes", status=1).stderr
+    assert str(theirs) in host.run("clear", "--yes").stderr
+
+
+def test_the_name_from_an_old_log_still_clears_and_an_unknown_one_fails(host, shelf):
+    for _ in range(2):
+        assert "--salt" in host.run("clear", "--tenant", "0123456789ab", "--yes", status=1).stderr
+        host.run("clear", "--tenant", f"{ALICE.tenant:012x}", "--yes")
+    assert hits(shelf) == [0, 3, 3]
+
+
+def test_a_dry_run_counts_and_changes_nothing(host, shelf):
+    said = host.run("clear", "--salt", "alice", "--dry-run").stdout
+    assert "Would drop 3 pages from host" in said
+    assert host.json("clear", "--dry-run")["disk_pages"] == 9
+    assert hits(shelf) == [3, 3, 3] and not shelf.store.journal.entries
+
+
+@pytest.mark.parametrize(
+    ("typed", "status"),
+    [(b"alice", 0), (b"\xef\xbb\xbfalice\r\n", 0), (b"alice\nbob\n", 2), (b"", 2)],
+)
+def test_the_salt_may_come_from_standard_input(host, typed, status):
+    with host.open() as store:
+        put(store.shelf("one", FORMAT), keys(3), label=ALICE)
+    host.run("clear", "--salt", "-", "--yes", stdin=typed, status=status)
+    assert host.pages() == ((3, 3) if status else (0, 0))
+
+
 def test_a_remote_that_is_down_fails_the_command_after_the_local_tiers(host, shelf, tmp_path):
     absent = (tmp_path / "unmounted").as_uri()
     done = host.run("clear", "--salt", "alice", "--yes", status=1, UCM_REMOTE_URL=absent)
     assert "Dropped 3 pages from host and 3 pages from disk." in done.stdout
-    assert "device cache" in done.stdout and "not fully cleared" in done.stderr
+    assert "not fully cleared" in done.stderr
 
 
 def test_what_a_killed_server_was_writing_is_erased_with_no_server_left(host):

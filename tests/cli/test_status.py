@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 
 import pytest
 
@@ -85,7 +86,8 @@ def test_tenants_are_shown_by_digest_and_their_number_is_bounded(host):
         shelf.reserve(keys(3), label=Label(tenant_of("secret"), keep_s=60)).commit()
         for number in range(150):
             shelf.reserve([f"page {number}"], label=Label(tenant_of(str(number)))).commit()
-    tenants, digest = host.json("status")["tenants"], tenant_name(tenant_of("secret"))
+    tenants = host.json("status")["tenants"]
+    digest = tenant_name(tenant_of("secret"), store.tenant_key)
     assert tenants[0] == {"tenant": digest, "tenants": 1, "host_pages": 3, "disk_pages": 3} | {
         f"{tier}_{what}": 3 * FORMAT.slot_bytes
         for tier in ("host", "disk")
@@ -94,6 +96,24 @@ def test_tenants_are_shown_by_digest_and_their_number_is_bounded(host):
     assert (len(tenants), tenants[-1]["tenant"], tenants[-1]["disk_pages"]) == (101, "others", 51)
     shown = host.run("status").stdout
     assert digest in shown and "141 others" in shown and "secret" not in shown
+
+
+def test_a_tenants_name_is_keyed_by_the_fleet_or_else_by_the_host(host):
+    def name(**variables):
+        return host.json("status", **variables)["tenants"][0]["tenant"]
+
+    def store_a_page():
+        with host.open() as store:
+            store.shelf("one", FORMAT).reserve(keys(1), label=Label(tenant_of("alice"))).commit()
+        return name(), name(UCM_SECRET="s" * 32)
+
+    own, fleets = store_a_page()
+    shutil.rmtree(next(host.ram.iterdir()))
+    assert store_a_page() == (own, fleets)
+    shutil.rmtree(next(host.ram.iterdir())), shutil.rmtree(host.ssd)
+    other_hosts, same_fleets = store_a_page()
+    assert same_fleets == fleets
+    assert len({own, other_hosts, fleets, f"{tenant_of('alice'):012x}"}) == 4
 
 
 def test_a_ram_size_waits_until_every_server_has_stopped(host):

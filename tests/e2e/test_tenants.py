@@ -15,7 +15,7 @@ from tests.support.stores import options_of
 from ucm.cli.main import cli
 from ucm.logger.output import configure_from_environment
 from ucm.store import admin
-from ucm.store.labels import tenant_name, tenant_of
+from ucm.store.labels import tenant_of
 
 OPT_OUT = {"store": False}
 
@@ -94,14 +94,17 @@ def test_an_opted_out_request_does_not_store_a_lost_head_again(tp1):
 @on("tp2", long=["old_tp1"])
 def test_a_cleared_tenant_is_in_no_file_and_another_keeps_its_hits(server, ucm):
     folders, salt, hers, his = server.folders, "alice-8f1c0a7e", text(), text()
-    assert ask(server, hers, salt=salt, chat=True)["tenant"] == tenant_name(tenant_of(salt))
+    names = {ask(server, hers, salt=salt, chat=True)["tenant"]}
     assert settled(server).disk.pages == 12
     samples = {faults.read(path, at + 1000, 64) for path, at, _ in faults.slots(folders.disk)}
     samples -= {bytes(64)}
-    ask(server, his, salt="bob")
-    assert {each.tenant for each in settled(server).tenants} == {
-        tenant_name(tenant_of(name)) for name in (salt, "bob")
-    }
+    names.add(ask(server, his, salt="bob")["tenant"])
+    settled(server)
+    assert {
+        each["tenant"] for each in json.loads(ucm(server, "status", "--json"))["tenants"]
+    } == names
+    assert f"{tenant_of(salt):012x}" not in server.log.text
+    ask(server, hers, salt=salt, chat=True), ask(server, his, salt="bob")  # into the device's cache
 
     def files_with(wanted):
         files = (path for top in (folders.host, folders.disk) for path in top.rglob("*"))
@@ -111,9 +114,11 @@ def test_a_cleared_tenant_is_in_no_file_and_another_keeps_its_hits(server, ucm):
     assert len(samples) == 12 and len(files_with(list(samples)[:1])) == 2
     assert not files_with([salt.encode()]) and salt not in server.log.text
     said = ucm(server, "clear", "--salt", salt, "--yes")
-    assert "12 pages from host and 12 pages from disk" in said and "/flush_cache" in said
+    assert "12 pages from host and 12 pages from disk" in said
     assert not files_with(samples)
-    assert hit_after_flush(server, hers, salt=salt, chat=True) == 0
+    again = ask(server, hers, OPT_OUT, salt=salt, chat=True)
+    assert (again["hit_hbm_tokens"], again["hit_external_tokens"]) == (0, 0)
+    assert ask(server, his, salt="bob")["hit_hbm_tokens"] == 192
     assert hit_after_flush(server, his, salt="bob") == 192
 
 

@@ -187,13 +187,11 @@ def clear(run):
     if remote and remote.fault == "unmounted":
         remote.set_fault(None)
     with _stalls_end_meanwhile(run):
+        if remote:
+            run.fleet.settle()
+            remote_admin.clear(first.options, selection)
         for host in run.fleet.hosts:
-
-            def clear_remote(host=host):
-                if remote and host is first:
-                    remote_admin.clear(host.options, selection)
-
-            admin.clear(host.options, tenant=selection.tenant, wait_s=0, meanwhile=clear_remote)
+            admin.clear(host.options, tenant=selection.tenant, wait_s=0)
     if remote:  # A host takes a moment to withdraw an upload that was under way.
         run.fleet.settle()
     run.model.clear(salts)

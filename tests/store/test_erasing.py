@@ -79,6 +79,7 @@ def test_a_write_under_way_does_not_bring_pages_back(open_store, host, disk):
         fill(shelf, SECRET, writing.offsets)
         writing.commit()
     assert not put(shelf, SECRET, label=earlier)
+    assert store.stats()["host"].dropped == {"cleared": 12}
     assert put(shelf, OTHER, label=Label(BOB.tenant, asked_at=earlier.asked_at))
     assert store.flush(20) and sum(restore(shelf, SECRET)[0]) == 0
     eventually(lambda: not files_holding(shelf, SECRET, host, disk))
@@ -131,9 +132,9 @@ def test_a_server_finishes_a_clear_that_died(open_store, host):
     put(shelf, SECRET, label=ALICE)
     program = f"""
 import os, pathlib
-from ucm.store import admin, folders, host, labels
+from ucm.store import admin, erasing, folders, host, labels
 tier = host.attach_host(folders.Folder.current(pathlib.Path({str(host)!r})))
-with admin._eraser_of(tier) as eraser:
+with erasing.eraser_of(tier) as eraser:
     chosen = admin._native(labels.Selection(tenant={ALICE.tenant}))
     eraser.bar(chosen), eraser.hide(chosen), os._exit(0)
 """

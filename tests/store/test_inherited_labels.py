@@ -5,6 +5,8 @@ import pytest
 from tests.support.remains import files_holding
 from tests.support.stores import FORMAT, MIB, chain, in_ram, put
 from ucm.store import Label, Need, admin
+from ucm.store.erasing import Erasing
+from ucm.store.journal import Entries
 from ucm.store.labels import NO_LABEL, tenant_of
 
 DAY_S = 86_400
@@ -36,14 +38,10 @@ def test_clearing_the_tenant_takes_it_from_ram(open_store, host, stored, passed)
 
 @pytest.mark.parametrize(("cleared", "pages"), [(ALICE, 0), (BOB, 8)])
 def test_a_running_clear_bars_it_by_its_own_tenant(open_store, cleared, pages):
-    shelf, staged = leave_on_ssd(open_store(), ALICE), []
-    admin.clear(
-        shelf.store.options,
-        ["host"],
-        tenant=cleared.tenant,
-        meanwhile=lambda: staged.append(stage(shelf, BOB)),
-    )
-    assert staged == [pages]
+    shelf = leave_on_ssd(open_store(), ALICE)
+    with admin._tiers(shelf.store.options, False) as (_, host, _), Erasing(host, None) as erasing:
+        erasing.bar(Entries().with_deletion(None, cleared.tenant).selections())
+        assert stage(shelf, BOB) == pages
 
 
 def test_reading_it_does_not_make_it_younger(open_store, clock):

@@ -23,7 +23,6 @@ from tests.support.stores import (
     restore,
 )
 from ucm.store import Need, PageFormat, StoreError, Tier, admin, folders, namespaces
-from ucm.store.attachment import open_folders
 
 
 def reboot(host):
@@ -289,7 +288,7 @@ def test_shrinking_the_ssd_keeps_a_shared_head(open_store, host):
 
 def test_a_server_that_starts_during_a_command_gets_its_own_cap(open_store, host, disk):
     open_store().close()
-    with admin._attached(options(host, disk), open_folders([disk], create=False)):
+    with admin._tiers(options(host, disk)):
         store = open_store()
         assert not store.stats()["disk"].healthy
     eventually(lambda: store.stats()["disk"].healthy)

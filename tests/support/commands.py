@@ -30,10 +30,10 @@ class Host:
         self.variables |= {"UCM_HOST_PATH": str(ram), "UCM_HOST_SIZE": "8MiB"}
         self.variables |= {"UCM_DISK_PATH": str(ssd), "UCM_DISK_SIZE": "16MiB"}
 
-    def run(self, *arguments, status=0, **variables):
+    def run(self, *arguments, status=0, stdin=None, **variables):
         forget_repeats()
         result = CliRunner().invoke(
-            cli, arguments, env=self.variables | variables, catch_exceptions=False
+            cli, arguments, stdin, env=self.variables | variables, catch_exceptions=False
         )
         assert result.exit_code == status, result.output
         return result

@@ -12,8 +12,12 @@ from ucm.cache.tickets import Prefix
 from ucm.config import Settings
 from ucm.identity import Namespace
 from ucm.store import Need, PageFormat, Shelf, Store, Tier
+from ucm.store.journal import ANY
+from ucm.store.labels import tenant_of
+from ucm.store.namespaces import tag_of
 from ucm.telemetry.config_line import EngineFacts, log_config
 from ucm.telemetry.events import Events
+from ucm.telemetry.faults import contained
 from ucm.telemetry.monitor import Monitor
 
 # Returns None while caching is suspended, and otherwise one object until the weights change.
@@ -85,6 +89,7 @@ class Context:
         self.settings = settings
         self.events = events
         self.store = Store(settings.store_options(), list(parts))
+        events.tenant_key = self.store.tenant_key
         self.shelves = Shelves(self.store, parts, namespace)
         self.payoff = Payoff(events.page_size, whole_only=self.shelves.has_windows)
         self.copy_path, self.load_bytes_per_s = "", 0.0  # for the log
@@ -107,6 +112,13 @@ class Context:
                 replicas_on_host=self.events.ranks.replicas_on_host,
             )
         self._monitor.start()
+
+    @contained("reading the journal of deletions", "")
+    def deletion_mark(self, salt: str) -> str:
+        namespace = self.shelves.namespace()
+        tag = tag_of(namespace.id) if namespace else ANY
+        at_us, _ = self.store.journal.entries.latest(tag, tenant_of(salt))
+        return "" if at_us < 0 else f"|deleted-{at_us}"
 
     def close(self, stop_copying: Callable[[], bool]) -> None:
         """The store stays mapped if `stop_copying` says that a copy may still write to it."""

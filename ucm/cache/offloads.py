@@ -43,6 +43,10 @@ class _AbandonedError(Exception):
     """The engine has taken the job's device slots back, so what was copied may be anything."""
 
 
+class _BarredError(Exception):
+    """The job's request arrived before a clear of its pages. The RAM tier has counted them."""
+
+
 def _commit(writes: Sequence[Reservation]) -> None:
     with ExitStack() as stack:
         for write in [stack.enter_context(write) for write in writes]:
@@ -137,7 +141,7 @@ class Offloads:
                 is_stored = self._write(job, runs, label, shelves, fence, patience_end)
             if not is_stored and not job.is_abandoned:
                 self._events.offload_dropped("no_room")
-        except _AbandonedError:
+        except (_AbandonedError, _BarredError):
             pass
         except Exception as error:
             report_fault("an offload", error)
@@ -189,11 +193,13 @@ class Offloads:
                         label=label,
                     )
                     writes.append(write)
+                    if write.is_barred:
+                        raise _BarredError
                     slots = run.slots[start * layout.page_size : (start + step) * layout.page_size]
                     moves.append(Move(layout, slots, write.offsets))
                     # A run goes on after a refusal, so that the store refuses its later pages too.
-                    # Barred and declined pages count as stored, or they would be offered again.
-                    is_complete &= write.complete or write.is_barred or write.is_declined
+                    # Declined pages count as stored, or they would be offered again.
+                    is_complete &= write.complete or write.is_declined
                 if not is_complete:
                     break
             if writes:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
 
 import click
 
@@ -13,8 +13,15 @@ from ucm.cli.common import count
 from ucm.cli.status import short_id
 from ucm.config import values
 from ucm.config.values import shown
-from ucm.store import StoreError, StoreOptions, admin
-from ucm.store.labels import Selection, tenant_name, tenant_named, tenant_of
+from ucm.store import StoreError, StoreOptions, admin, usage
+from ucm.store.labels import (
+    DEFAULT_TENANT,
+    Selection,
+    tenant_key,
+    tenant_name,
+    tenant_named,
+    tenant_of,
+)
 from ucm.store.namespaces import NamespaceInfo
 from ucm.store.remote import admin as remote_admin
 from ucm.units import format_duration, format_size
@@ -47,7 +54,7 @@ PAGES_IN_USE_WAIT_S = 3.0
     "--tenant",
     metavar="T",
     type=tenant_named,
-    help="The same by a name that `ucm status` shows: a digest, default or unknown.",
+    help="The same by a name that `ucm status` shows: 12 digits, default or unknown.",
 )
 @click.option(
     "--older-than",
@@ -55,6 +62,7 @@ PAGES_IN_USE_WAIT_S = 3.0
     type=values.duration,
     help="Only pages that have been unused for this long, such as 24h.",
 )
+@click.option("--dry-run", is_flag=True, help="Only count what would be dropped.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 @common.json_option
 def command(
@@ -63,51 +71,117 @@ def command(
     salt: str | None,
     tenant: int | None,
     older_than: int | None,
+    dry_run: bool,
     yes: bool,
     as_json: bool,
 ) -> None:
     """Drop cached pages and erase their bytes, safely beside running servers.
 
-    A page must meet every condition that you give. The RAM tier's memory is freed only when all of
-    it is cleared and no server is running. The GPU cache, other hosts' own tiers and files that are
-    not ucm's are left alone.
+    A page must meet every condition that you give. With --salt or --tenant, and no --tier or
+    --older-than, it is a deletion: it enters the journal, and the engines forget the tenant too.
+    The RAM tier's memory is freed only when all of it is cleared and no server is running.
 
-    Without --yes, a script is only told what would be dropped, with exit status 2. If you select by
-    tenant or age and one of the servers' tiers cannot be cleared, the exit status is 1.
+    Without --yes, a script is only told what would be dropped, with exit status 2. If you select
+    pages and some may remain where this command cannot reach, the exit status is 1.
     """
     if salt is not None and tenant is not None:
         raise common.BadUsage("Give either --salt or --tenant.")
     options = common.settings().store_options(to_inspect=True)
+    is_stranger = False
+    if tenant is not None and tenant > DEFAULT_TENANT:
+        known = usage.tenant_shown_as(options, tenant)
+        tenant, is_stranger = known or tenant, known is None
     selection = Selection(None, tenant if salt is None else tenant_of(salt), older_than)
     wanted = _wanted_tiers(tiers, selection, options)
     tiers = [name for name in wanted if name != "remote" or options.remote_url]
+    is_deletion = len(wanted) == len(_TIERS) and older_than is None and not (dry_run or is_stranger)
     before, unreached = admin.status(options), admin.unreached_tiers(options)
     chosen = before.namespaces if namespace is None else _named(namespace, before.namespaces)
-    if not yes:
-        _ask(chosen, tiers, selection)
-    totals: Counter[str] = Counter()
-    failures: list[str] = []
+    if not (yes or dry_run):
+        _ask(chosen, tiers, selection, options)
+    job = _Job(options, tiers, dry_run)
     for space in [None] if namespace is None else [info.id for info in chosen]:
-        totals.update(_clear(options, tiers, replace(selection, namespace=space), failures.append))
+        (job.delete if is_deletion else job.clear)(replace(selection, namespace=space))
+    totals, is_everything = job.totals, (namespace, selection) == (None, Selection())
     present = {"host": True, "disk": options.disk_paths, "remote": options.remote_url}
     left_alone = [name for name in _TIERS if present[name] and name not in tiers]
     if as_json:
         _print_json(totals, [name for name in _TIERS if name in left_alone + unreached])
     else:
-        _print_dropped(totals, tiers, before, (namespace, selection) == (None, Selection()))
-        _print_what_remains(totals, left_alone, "remote" in tiers)
+        _print_dropped(job, before, is_everything)
+        if not dry_run:
+            engines_forget = is_deletion and (selection.tenant or 0) > DEFAULT_TENANT
+            _print_what_remains(totals, left_alone, engines_forget)
+    doubts = list(_doubts(job, [name for name in unreached if is_everything or name in wanted]))
+    if not (before.host.exists or before.disk.exists or totals["remote_objects"] or is_everything):
+        doubts.append("No store was found. Run this as the servers' user, with their variables.")
+    elif is_stranger:
+        doubts.append("This host knows no tenant of that name. Give --salt, which works anywhere.")
+    if is_everything and doubts:
+        click.echo("\n".join(doubts), err=True)
+    # A script that deletes a customer's data must not take a doubt for success.
+    if failures := job.failures + ([] if is_everything else doubts):
+        raise common.Failure("\n".join(dict.fromkeys(failures)))
+
+
+@dataclass
+class _Job:
+    """A remote that fails does not keep the local tiers from being cleared."""
+
+    options: StoreOptions
+    tiers: Sequence[str]
+    dry_run: bool
+    totals: Counter[str] = field(default_factory=Counter)
+    failures: list[str] = field(default_factory=list)
+
+    def clear(self, selection: Selection) -> None:
+        self._clear_remote(selection)  # first, or the local tiers could be refilled from it
+        if local := [name for name in self.tiers if name in _LOCAL_TIERS]:
+            with common.progress("Erasing") as update:
+                done = admin.clear(
+                    self.options,
+                    local,
+                    **asdict(selection),
+                    wait_s=PAGES_IN_USE_WAIT_S,
+                    progress=update,
+                    dry_run=self.dry_run,
+                )
+            self.totals.update(asdict(done))
+
+    def delete(self, selection: Selection) -> None:
+        entries = admin.journal(self.options).with_deletion(*selection.owner)
+        self._clear_remote(selection)
+        with common.progress("Erasing") as update:
+            done = admin.apply(self.options, entries, PAGES_IN_USE_WAIT_S, update)
+        self.totals.update(asdict(done))
+
+    def _clear_remote(self, selection: Selection) -> None:
+        if "remote" not in self.tiers or self.dry_run:
+            return
+        try:
+            with common.progress("Erasing in the remote") as update:
+                done = remote_admin.clear(self.options, selection, lambda n: update(n, None))
+        except StoreError as error:
+            self.failures.append(str(error))
+        else:
+            self.totals.update(remote_objects=done.objects, unknown_objects=done.unknown_objects)
+
+
+def _doubts(job: _Job, unreached: Sequence[str]) -> Iterator[str]:
+    """Where the selected pages may still be."""
     for name in unreached:
-        problem = (
+        yield (
             f"Servers on this host have used a {name} tier that this command's settings do not "
             f"name, so it was left alone. To clear it, set {_VARIABLES[name]} as for them."
         )
-        # A script that deletes a customer's data must not take this for success.
-        if name in wanted and selection != Selection():
-            failures.append(problem)
-        else:
-            click.echo(problem, err=True)
-    if failures:
-        raise common.Failure("\n".join(dict.fromkeys(failures)))
+    if job.tiers != ["remote"]:
+        for path in usage.other_users_folders(job.options):
+            yield f"{path} is another user's store, and was left alone. Run this as that user too."
+    if job.totals["old_host_in_use"]:
+        yield (
+            "Servers of an older ucm are running with a RAM tier of their own, which was left "
+            "alone. Stop them and clear again."
+        )
 
 
 def _wanted_tiers(named: Sequence[str], selection: Selection, options: StoreOptions) -> list[str]:
@@ -118,52 +192,19 @@ def _wanted_tiers(named: Sequence[str], selection: Selection, options: StoreOpti
     return [name for name in _TIERS if name in (named or default)]
 
 
-def _clear(
-    options: StoreOptions,
-    tiers: Sequence[str],
-    selection: Selection,
-    on_remote_failure: Callable[[str], None],
-) -> dict[str, int]:
-    remote: dict[str, int] = {}
-    with common.progress("Erasing") as update:
-
-        def clear_remote() -> None:
-            if "remote" not in tiers:
-                return
-            try:
-                done = remote_admin.clear(options, selection, lambda n: update(n, None))
-            except StoreError as error:
-                on_remote_failure(str(error))
-            else:
-                remote.update(remote_objects=done.objects, unknown_objects=done.unknown_objects)
-
-        local = admin.clear(
-            options,
-            tiers,
-            selection.namespace,
-            tenant=selection.tenant,
-            older_than_s=selection.older_than_s,
-            wait_s=PAGES_IN_USE_WAIT_S,
-            meanwhile=clear_remote,
-            progress=update,
-        )
-    return asdict(local) | remote
-
-
 def _listed(items: Iterable[str]) -> str:
     *others, last = items
     return f"{', '.join(others)} and {last}" if others else last
 
 
-def _print_dropped(
-    totals: Counter[str], tiers: Sequence[str], before: admin.StoreStatus, is_everything: bool
-) -> None:
+def _print_dropped(job: _Job, before: admin.StoreStatus, is_everything: bool) -> None:
+    totals, tiers = job.totals, job.tiers
     local = [name for name in _LOCAL_TIERS if name in tiers]
     dropped = [f"{count(totals[f'{name}_pages'], 'page')} from {name}" for name in local]
     if "remote_objects" in totals:
         dropped.append(f"{count(totals['remote_objects'], 'object')} from remote")
     if dropped:
-        click.echo(f"Dropped {_listed(dropped)}.")
+        click.echo(f"{'Would drop' if job.dry_run else 'Dropped'} {_listed(dropped)}.")
     for name in local:
         tier = getattr(before, name)
         if tier.paths and not tier.exists and not totals[f"{name}_pages"]:
@@ -187,7 +228,7 @@ def _print_json(totals: Counter[str], left_alone: list[str]) -> None:
     common.print_json(result | ({"left_alone": left_alone} if left_alone else {}))
 
 
-def _print_what_remains(totals: Counter[str], left_alone: list[str], has_remote: bool) -> None:
+def _print_what_remains(totals: Counter[str], left_alone: list[str], engines_forget: bool) -> None:
     if totals["in_use_pages"]:
         click.echo(
             f"Requests are still using {count(totals['in_use_pages'], 'dropped page')}. These no "
@@ -200,21 +241,15 @@ def _print_what_remains(totals: Counter[str], left_alone: list[str], has_remote:
             f"Some of the selected data may remain in {' and '.join(unknown)} of no known tenant, "
             "which an older ucm stored. To drop those too, run `ucm clear --tenant unknown`."
         )
-    if totals["old_host_in_use"]:
-        click.echo(
-            "Servers of an older ucm are running with a RAM tier of their own, which was left "
-            "alone. Stop them and clear again."
-        )
     for name in left_alone:
         click.echo(
             f"The {name} tier was left alone, and its pages still hit. `--tier {name}` clears it."
         )
-    if has_remote:
-        click.echo("Other hosts have RAM and SSD tiers of their own. Clear those on each host.")
-    click.echo(
-        "Each running engine's device cache needs its own flush: POST /flush_cache for SGLang, "
-        "or /reset_prefix_cache for vLLM."
-    )
+    if not engines_forget:
+        click.echo(
+            "Each running engine's device cache needs its own flush: POST /flush_cache for SGLang, "
+            "or /reset_prefix_cache for vLLM."
+        )
 
 
 def _named(name: str, found: Sequence[NamespaceInfo]) -> list[NamespaceInfo]:
@@ -230,7 +265,12 @@ def _named(name: str, found: Sequence[NamespaceInfo]) -> list[NamespaceInfo]:
     raise common.BadUsage(f"No namespace called {shown(name)} holds pages. {known}")
 
 
-def _ask(chosen: Sequence[NamespaceInfo], tiers: Sequence[str], selection: Selection) -> None:
+def _ask(
+    chosen: Sequence[NamespaceInfo],
+    tiers: Sequence[str],
+    selection: Selection,
+    options: StoreOptions,
+) -> None:
     if selection == Selection():
         pages = {
             name: sum(getattr(info, f"{name}_pages") for info in chosen) for name in _LOCAL_TIERS
@@ -242,7 +282,8 @@ def _ask(chosen: Sequence[NamespaceInfo], tiers: Sequence[str], selection: Selec
             f"drop {what}" + (f", in {count(len(chosen), 'namespace')}" if chosen else "")
         )
         return
-    whose = "" if selection.tenant is None else f" of tenant {tenant_name(selection.tenant)}"
+    key = tenant_key(options.secret, usage.tier_folders(options))
+    whose = "" if selection.tenant is None else f" of tenant {tenant_name(selection.tenant, key)}"
     age = selection.older_than_s
     unused = "" if age is None else f" that have been unused for {format_duration(int(age))}"
     common.confirm(f"drop the pages{whose}{unused} from {_listed(tiers)}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import getpass
 import json
 import os
 import sys
@@ -26,6 +27,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 OUTPUT_FILE = click.Path(dir_okay=False, writable=True, readable=False, path_type=Path)
 # Output that is piped or saved is not wrapped, so that a path can be searched for.
 _UNWRAPPED_COLUMNS = 10_000
+_MAX_SALT_BYTES = 1 << 16
 
 
 class Failure(click.ClickException):
@@ -55,11 +57,23 @@ def salt_option(meaning: str) -> Callable[[F], F]:
     """Adds `--salt`. An empty one is refused, since it is most often an unset shell variable."""
 
     def read(salt: str) -> str:
+        if salt == "-":
+            salt = getpass.getpass("Salt: ") if sys.stdin.isatty() else _only_line()
         if not salt:
             raise ValueError("it is empty")
         return salt
 
-    return click.option("--salt", metavar="SALT", type=read, help=meaning)
+    help_text = f"{meaning} With -, it is read from standard input, and so stays out of `ps`."
+    return click.option("--salt", metavar="SALT", type=read, help=help_text)
+
+
+def _only_line() -> str:
+    """A second line is refused, so that nobody takes the first for a list that was cleared."""
+    data = sys.stdin.buffer.read(_MAX_SALT_BYTES + 1)
+    salt = data.decode("utf-8-sig").rstrip("\r\n")
+    if "\n" in salt or len(data) > _MAX_SALT_BYTES:
+        raise ValueError("standard input must hold one salt, on one line of at most 64 KiB")
+    return salt
 
 
 def print_json(result: object) -> None:

@@ -64,7 +64,7 @@ def folder_limits(folders: Sequence[Folder]) -> list[int]:
     """The bytes that each folder may grow to: what it holds, plus its share of the free space."""
     devices = [os.fstat(folder.fd).st_dev for folder in folders]
     # Files are measured before free space, so one that is made in between is not counted twice.
-    limits = [_slab_bytes(folder) for folder in folders]
+    limits = [slab_bytes(folder) for folder in folders]
     for number, folder in enumerate(folders):
         status = os.fstatvfs(folder.fd)
         margin = min(status.f_blocks * status.f_frsize // 64, 256 << 20)
@@ -73,7 +73,7 @@ def folder_limits(folders: Sequence[Folder]) -> list[int]:
     return limits
 
 
-def _slab_bytes(folder: Folder) -> int:
+def slab_bytes(folder: Folder) -> int:
     total = 0
     for name in folder.names():
         if name.endswith(_SLAB_FILES):

@@ -10,6 +10,7 @@ to fail warns, and says that the tier is on again only when the last one has rec
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import threading
@@ -21,7 +22,9 @@ from concurrent.futures import Future
 from ucm.logger import init_logger
 from ucm.store import _core, namespaces
 from ucm.store.attachment import DiskAttachment, folder_limits, open_folders
-from ucm.store.folders import Folder
+from ucm.store.erasing import Applier
+from ucm.store.folders import share_host_key
+from ucm.store.journal import Journal
 from ucm.store.options import PageFormat, StoreError, StoreOptions
 from ucm.store.tiers import Health, TierStats, is_retryable
 from ucm.units import format_size
@@ -54,13 +57,15 @@ class DiskTier:
     def __init__(
         self,
         local: _core.LocalTiers,
-        host_folder: Folder,
+        host: _core.HostTier,
+        journal: Journal,
         options: StoreOptions,
         formats: Sequence[PageFormat],
     ) -> None:
         """Raises StoreError if a folder that the user chose can never work."""
         self._local = local
-        self._host_folder = host_folder
+        self._host, self._journal, self._host_folder = host, journal, journal.folder
+        self.applier = Applier(journal)
         self._options = options
         self._formats = formats
         self._attachment: DiskAttachment | None = None
@@ -177,6 +182,10 @@ class DiskTier:
             )
         self._fit_free_space(attachment)
         namespaces.copy_notes(folders, [self._host_folder])
+        self.applier = Applier(self._journal, attachment)
+        with contextlib.suppress(OSError):  # Deleted pages are hidden even if the disk is full.
+            self.applier.catch_up(self._host, attachment, may_wait=True)
+            share_host_key(self._host_folder, folders)
         self._attachment, self.core = attachment, attachment.tier
         self._notes_changed = True
         self._local.set_disk(attachment.tier)
@@ -202,6 +211,9 @@ class DiskTier:
                 self._attachment.tier.switch_off(errno.ENOENT)
                 self._switch_off("its folder was deleted")
             self._detach()
+        if self._attachment:
+            with contextlib.suppress(OSError):  # The probe must still get its turn.
+                self.applier.catch_up(self._host, self._attachment)
         if self._health.take_probe():
             self._probe()
         if self._attachment and self.healthy:

@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import re
+import secrets
 import stat
 import time
 from collections.abc import Iterable, Iterator
@@ -201,6 +202,22 @@ def _require_own(path: Path, status: os.stat_result) -> None:
 def note_number(note: dict[str, Any], field: str) -> int | None:
     value = note.get(field)
     return value if type(value) is int and 0 <= value < 1 << 62 else None
+
+
+def host_key(folders: Iterable[Folder]) -> str:
+    """The random text that a host has made for itself, or "" if these folders have none."""
+    keys = (str(folder.read_note().get("host_key")) for folder in folders)
+    return next((key for key in keys if re.fullmatch("[0-9a-f]{64}", key)), "")
+
+
+def share_host_key(host_folder: Folder, disk_folders: list[Folder]) -> None:
+    """Gives the key to each folder that has none. The SSD's copy outlasts a reboot."""
+    key = host_key(disk_folders) or secrets.token_hex(32)
+    for folder in (host_folder, *disk_folders):
+        with locked(folder):
+            if not (known := host_key([folder])):
+                folder.write_note(host_key=key)
+            key = known or key
 
 
 def remembered_host_size(path: Path) -> int | None:

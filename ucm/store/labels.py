@@ -5,9 +5,13 @@ from __future__ import annotations
 import hashlib
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ucm.store import _core
+from ucm.store.folders import Folder, host_key
+from ucm.store.namespaces import tag_of
+from ucm.store.secret import derive
 
 UNKNOWN_TENANT = 0  # of pages that 0.1.0 stored, or a program that gave no label
 DEFAULT_TENANT = 1  # of requests without a salt
@@ -25,13 +29,18 @@ def tenant_of(salt: str | None) -> int:
     return max(int.from_bytes(digest), DEFAULT_TENANT + 1)
 
 
-def tenant_name(tenant: int) -> str:
-    """What logs and `ucm status` show in place of the salt."""
+def tenant_name(tenant: int, key: bytes) -> str:
+    """What logs and `ucm status` show. Without `key`, nobody can try salts against it.
+
+    An empty key gives the digest itself, which is what 0.2 showed.
+    """
+    if key and tenant not in _NAMES:
+        return hashlib.blake2b(tenant.to_bytes(8), digest_size=6, key=key).hexdigest()
     return _NAMES.get(tenant) or f"{tenant:012x}"
 
 
 def tenant_named(name: str) -> int:
-    """The inverse of `tenant_name`. Raises ValueError."""
+    """The inverse of `tenant_name` with an empty key. Raises ValueError."""
     name = name.strip().lower()
     if re.fullmatch("[0-9a-f]{12}", name):
         return int(name, 16)
@@ -39,6 +48,11 @@ def tenant_named(name: str) -> int:
         if name == known:
             return tenant
     raise ValueError("expected default, unknown, or 12 hexadecimal digits as `ucm status` shows")
+
+
+def tenant_key(secret: str | None, folders: Iterable[Folder]) -> bytes:
+    """The fleet's, or else the host's own. It is empty where only older releases have run."""
+    return derive(secret, "tenant names") or host_key(folders).encode()
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,3 +85,8 @@ class Selection:
     namespace: str | None = None
     tenant: int | None = None
     older_than_s: float | None = None  # unused for at least this long
+
+    @property
+    def owner(self) -> tuple[int | None, int | None]:
+        """The namespace's tag and the tenant."""
+        return None if self.namespace is None else tag_of(self.namespace), self.tenant

@@ -14,12 +14,14 @@ from typing import Self
 from ucm.logger import init_logger
 from ucm.store import _core, namespaces
 from ucm.store.disk import DiskTier
+from ucm.store.erasing import Applier
 from ucm.store.fetch import Plan, Query, Reach, Staging
-from ucm.store.folders import INDEX, PAGES, Folder, file_system_type
+from ucm.store.folders import INDEX, PAGES, Folder, file_system_type, share_host_key
 from ucm.store.host import open_host
-from ucm.store.labels import NO_LABEL, Label
+from ucm.store.journal import Journal
+from ucm.store.labels import NO_LABEL, Label, tenant_key
 from ucm.store.namespaces import NamespaceInfo
-from ucm.store.options import ALIGNMENT, PageFormat, StoreError, StoreOptions
+from ucm.store.options import ALIGNMENT, PageFormat, StoreError, StoreOptions, os_errors_explained
 from ucm.store.pages import Hit, Key, Need, Shelf
 from ucm.store.remote.tier import RamTier, RemoteTier
 from ucm.store.tiers import Tier, TierStats
@@ -67,6 +69,7 @@ class Store:
         self._host.table.set_rules(*options.rules)
         self._local: _core.LocalTiers | None = _core.LocalTiers(self._host, options.io_threads)
         self.pin_budget = _core.PinBudget(self._host)
+        self.journal = Journal(self._folder)
         self._map_memory()
         self._own_index_inode = self._index_inode()
         self._watcher.start()
@@ -76,6 +79,10 @@ class Store:
                 self._require_room(fmt)
             self._open_lower_tiers(formats)
             self.local.is_only_tier = not self.has_lower_tiers
+            with os_errors_explained():
+                Applier(self.journal).catch_up(self._host, may_wait=True)
+                share_host_key(self._folder, [])
+            self.tenant_key = tenant_key(options.secret, [self._folder])
         except BaseException:
             self.close()
             raise
@@ -102,7 +109,7 @@ class Store:
                     format_size(options.disk_size),
                     format_size(largest),
                 )
-            self._disk = DiskTier(self.local, self._folder, options, formats)
+            self._disk = DiskTier(self.local, self._host, self.journal, options, formats)
         if options.remote_url:
             memory = RamTier(
                 self, self._folder, self._host.table, self.size, self.chunks, self.is_tmpfs
@@ -225,7 +232,7 @@ class Store:
         self._erase()
         self.pin_budget.close()
         self._local = self._disk = self.remote = None
-        del self.memory, self._host, self._folder
+        del self.memory, self._host, self._folder, self.journal
 
     def _lower(self) -> dict[str, DiskTier | RemoteTier]:
         tiers = {"disk": self._disk, "remote": self.remote}
@@ -247,9 +254,13 @@ class Store:
             )
 
     def _watch(self) -> None:
-        lock_timeouts = 0
+        lock_timeouts, applier = 0, Applier(self.journal)
         while not self._stop.wait(_WATCH_INTERVAL_S):
             self._host.table.maintain()
+            try:
+                applier.catch_up(self._host)
+            except (OSError, StoreError) as error:
+                logger.warning_limit("A deletion could not be recorded as applied: %s", error)
             if self.is_tmpfs and self._index_inode() != self._own_index_inode:
                 logger.warning_once(
                     "The RAM tier in %s was deleted. This process keeps its cache, but cannot "

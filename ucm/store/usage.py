@@ -11,9 +11,10 @@ from pathlib import Path
 
 from ucm.store import _core, namespaces, upgrade
 from ucm.store.attachment import has_other_index, open_folders
-from ucm.store.folders import LEDGER_PREFIX, Folder, note_number, private_root
+from ucm.store.folders import LEDGER_PREFIX, PAGE_VERSION, Folder, note_number, private_root
 from ucm.store.host import attach_host, existing_folder
-from ucm.store.labels import tenant_name
+from ucm.store.journal import Journal
+from ucm.store.labels import tenant_key, tenant_name
 from ucm.store.namespaces import NamespaceInfo
 from ucm.store.options import StoreError, StoreOptions, os_errors_explained
 
@@ -71,15 +72,41 @@ def status(options: StoreOptions) -> StoreStatus:
         disk, disk_usage = _disk_status(options, host_folder, folders)
         everywhere = [*filter(None, [host_folder]), *folders]
         found = namespaces.survey(everywhere, host_usage.namespaces, disk_usage.namespaces)
-        tenants = _largest_tenants(host_usage, disk_usage)
+        tenants = _largest_tenants(host_usage, disk_usage, tenant_key(options.secret, everywhere))
         return StoreStatus(host, disk, found, _other_formats(options, everywhere), tenants)
+
+
+def tier_folders(options: StoreOptions) -> list[Folder]:
+    """Those that exist. The RAM tier's comes first."""
+    folders = open_folders(options.disk_paths, create=False)
+    return [*filter(None, [existing_folder(options)]), *folders]
+
+
+def tenant_shown_as(options: StoreOptions, name: int) -> int | None:
+    """A keyed name cannot be reversed, so this tries each tenant that the host holds or deleted."""
+    with os_errors_explained():
+        folders = tier_folders(options)
+        disk_fds = [folder.fd for folder in folders if folder.version == PAGE_VERSION]
+        known = {*_core.Survey(disk_fds).full_usage().tenants}
+        known.update(_host_status(options, existing_folder(options))[1].tenants)
+        for folder in folders:
+            known.update(tenant or 0 for _, tenant in Journal(folder).entries.owners())
+    key, text = tenant_key(options.secret, folders), tenant_name(name, b"")
+    found = (each for each in known if each == name or tenant_name(each, key) == text)
+    return next(found, None)
+
+
+def other_users_folders(options: StoreOptions) -> list[Path]:
+    """The stores that other users have beside this one's."""
+    bases = dict.fromkeys((options.host_path, *options.disk_paths))
+    found = (path for base in bases for path in base.glob("ucm-*") if path != private_root(base))
+    return [path for path in found if re.fullmatch(r"ucm-\d+", path.name)]
 
 
 def holds_pages_with(options: StoreOptions, ingredient: str, value: str) -> bool:
     """Whether RAM or the SSD holds pages of such a namespace. Tiers that fail hold none."""
     with contextlib.suppress(OSError, StoreError):
-        folders = [existing_folder(options), *open_folders(options.disk_paths, create=False)]
-        notes = namespaces.read_notes(filter(None, folders)).values()
+        notes = namespaces.read_notes(tier_folders(options)).values()
         ids = {note.id for note in notes if note.ingredients.get(ingredient) == value}
         # The notes outlast the pages, but they spare most callers a survey of the whole SSD.
         return bool(ids) and any(space.id in ids for space in status(options).namespaces)
@@ -107,7 +134,7 @@ def fold(tenants: Sequence[TenantUsage], shown: int) -> list[TenantUsage]:
     return [*tenants[:shown], TenantUsage(OTHERS, *map(sum, columns))]
 
 
-def _largest_tenants(host: _core.Usage, disk: _core.Usage) -> list[TenantUsage]:
+def _largest_tenants(host: _core.Usage, disk: _core.Usage, key: bytes) -> list[TenantUsage]:
     """The largest first, and all that exceed MAX_LISTED as one."""
     in_ram, on_disk, none = host.tenants, disk.tenants, (0, 0)
     kept = host.kept_by_tenant, disk.kept_by_tenant
@@ -120,7 +147,7 @@ def _largest_tenants(host: _core.Usage, disk: _core.Usage) -> list[TenantUsage]:
     largest = heapq.nlargest(
         MAX_LISTED, everyone, key=lambda t: (in_ram.get(t, none)[1] + on_disk.get(t, none)[1], t)
     )
-    listed = [TenantUsage(tenant_name(tenant), *numbers(tenant)) for tenant in largest]
+    listed = [TenantUsage(tenant_name(tenant, key), *numbers(tenant)) for tenant in largest]
     if rest := everyone.difference(largest):
         listed.append(TenantUsage(OTHERS, *map(sum, zip(*map(numbers, rest), strict=True))))
     return listed

@@ -6,6 +6,7 @@ Nothing here may affect a request, and nothing is read for a line that would not
 from __future__ import annotations
 
 import logging
+import secrets
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -47,6 +48,7 @@ class Events:
         self.ranks = ranks
         self.page_size = page_size
         self.metrics = metrics
+        self.tenant_key = secrets.token_bytes(32)  # until a store has a lasting one
         self._unreported = unreported
         self._ranks = " ".join(f"{name}={rank}" for name, rank in ranks.labels().items())
 
@@ -68,7 +70,7 @@ class Events:
         """Call it once for each request, when the engine first tries to admit it."""
         if match.rid.startswith(self._unreported):
             return
-        fields, tenant = self._match_fields(match), tenant_name(match.tenant)
+        fields, tenant = self._match_fields(match), tenant_name(match.tenant, self.tenant_key)
         quick_info(logger, f"[CacheMatch] {fields} tenant={tenant} miss={match.miss}")
         if self.metrics is not None:
             self.metrics.matched(match.prompt_tokens, match.hbm_tokens, match.external_tokens)

@@ -132,16 +132,24 @@ void bind_table(nb::module_& m) {
           NoGil());
 }
 
-void bind_eraser(nb::module_& m) {
-  nb::class_<Selection>(m, "Selection")
-      .def(nb::init<>())
-      .def_rw("space", &Selection::space)
-      .def_rw("tenant", &Selection::tenant)
-      .def_rw("used_before_us", &Selection::used_before_us);
+// Each row has the fields of a Selection.
+using Rows = const nb::ndarray<const uint64_t, nb::shape<-1, 3>, nb::c_contig, nb::device::cpu>&;
+std::vector<Selection> chosen(Rows rows) {
+  std::vector<Selection> selections;
+  for (size_t i = 0; i < rows.shape(0); ++i)
+    selections.push_back({rows(i, 0), rows(i, 1), rows(i, 2)});
+  return selections;
+}
 
+void bind_eraser(nb::module_& m) {
   nb::class_<Eraser>(m, "Eraser")
-      .def("bar", &Eraser::bar, NoGil())
-      .def("hide", &Eraser::hide, NoGil())
+      .def(
+          "bar", [](Eraser& e, Rows rows) { e.bar(chosen(rows)); }, NoGil())
+      .def("lift_bars", &Eraser::lift_bars, NoGil())
+      .def(
+          "hide",
+          [](Eraser& e, Rows rows, bool only_counts) { return e.hide(chosen(rows), only_counts); },
+          "selections"_a, "only_counts"_a = false, NoGil())
       .def("resize", &Eraser::resize, NoGil())
       .def(
           "erase", [](Eraser& e, double budget_s) { return e.erase(budget_s * 1e9); }, NoGil())

@@ -111,4 +111,10 @@ int HostTier::zero_slots(uint32_t slab, uint32_t begin, uint32_t end) {
   return 0;
 }
 
+void HostTier::zero_unfilled_parts(uint32_t id) {
+  const Shape shape = table.shape_of(id);
+  for (uint64_t parts = table.unfilled(id, shape.all_parts()); parts != 0; parts &= parts - 1)
+    std::memset(slot(id) + std::countr_zero(parts) * shape.stride(), 0, shape.stride());
+}
+
 }  // namespace ucm

@@ -22,6 +22,7 @@ class HostTier final : public IndexedTier, public std::enable_shared_from_this<H
   // Moves in what fits of a tier that nobody else uses, freeing its memory on the way.
   void absorb(HostTier& old);
   int zero_slots(uint32_t slab, uint32_t begin, uint32_t end) override;
+  void zero_unfilled_parts(uint32_t id) override;
 
   uint64_t offset(uint32_t id) const {
     const Entry& e = table.entry(id);

@@ -108,7 +108,10 @@ void Reservation::take_pages(Room& room) {
   const Pages& pages = pins.pages;
   const Kind& kind = pages.shelf.kind;
   const uint64_t now_us = wall_us();
-  if ((is_barred = meets_bar(now_us))) return;
+  if ((is_barred = meets_bar(now_us))) {
+    shortfall = Drop::kCleared;
+    return;
+  }
   const Key before = pages.parent_of(held);
   const uint32_t anchor = before ? table.index.find(kind, before) : kNone;
   if (const auto why = table.index.was_refused(before);
@@ -164,6 +167,7 @@ size_t Reservation::publish(bool verify) {
       const uint64_t hash = hash64(data, kind.shape.part_bytes, 0);
       seal_part(data, kind.shape.part_bytes, key, kind.first_part + part, hash);
     }
+    zero_padding(data, kind.shape.part_bytes);
     const bool sound =
         !verify || part_is_sound(data, kind.shape.part_bytes, key, kind.first_part + part);
     pins.host->table.settle(pins.ids[page], 1ull << part, uint64_t{sound} << part);

@@ -11,10 +11,13 @@ void require_erased(int error) {
 
 }  // namespace
 
+void Eraser::lift_bars() noexcept {
+  if (!duty_ || !std::exchange(has_barred_, false)) return;
+  if (const Table::Lock lock(table_, patience_); lock) table_.retention.lift_bars();
+}
+
 void Eraser::close() noexcept {
-  if (duty_ && has_barred_) {
-    if (const Table::Lock lock(table_, patience_); lock) table_.retention.lift_bars();
-  }
+  lift_bars();
   duty_.end();
 }
 
@@ -41,30 +44,39 @@ void Eraser::upkeep(IndexedTier& tier, int64_t budget_ns) {
   if (header.erasing > 0 || retires || eraser.scrubs_) eraser.erase(budget_ns);
 }
 
-void Eraser::bar(const Selection& selection) {
+void Eraser::bar(std::span<const Selection> selections) {
   has_barred_ = true;
-  locked([&] { table_.retention.bar(selection); });
+  locked([&] { table_.retention.bar(selections); });
 }
 
-std::pair<uint64_t, uint64_t> Eraser::hide(const Selection& selection) {
+std::pair<uint64_t, uint64_t> Eraser::hide(std::span<const Selection> selections,
+                                           bool only_counts) {
+  if (selections.empty()) return {};
+  std::vector<Selection> by_tenant(selections.begin(), selections.end());
+  std::ranges::sort(by_tenant, {}, &Selection::tenant);
+  const auto of = [&](uint64_t tenant) {
+    return std::ranges::equal_range(by_tenant, tenant, {}, &Selection::tenant);
+  };
+  const auto of_all = of(Selection::kAny);
   uint64_t hidden = 0, unknown = 0;
   table_.maintain(patience_);
   table_.for_each_entry(patience_, [&](uint32_t id) {
-    const Entry& entry = table_.entry(id);
+    if (!table_.is_live(id)) return;
     const Life& life = table_.life(id);
-    if (entry.state != EntryState::kLive || !selection.has_space(entry.space) ||
-        life.used_us >= selection.used_before_us) {
+    const auto applies = [&](const Selection& selection) {
+      return selection.has_space(table_.entry(id).space) && life.used_us < selection.used_before_us;
+    };
+    if (std::ranges::any_of(of_all, applies) ||
+        std::ranges::any_of(of(life.label.tenant), applies)) {
+      if (!only_counts) table_.index.hide(id, Departure::kCleared);
+      ++hidden;
       return;
     }
-    if (selection.has_tenant(life.label.tenant)) {
-      table_.index.hide(id, Departure::kCleared);
-      ++hidden;
-    } else {
-      unknown += life.label.tenant == 0;
-    }
+    unknown += life.label.tenant == 0 && applies(by_tenant.front());
+    if (!only_counts) tier_.zero_unfilled_parts(id);
   });
-  retire_empty_slabs();
-  scrubs_ = true;
+  if (!only_counts) retire_empty_slabs();
+  scrubs_ |= !only_counts;
   return {hidden, unknown};
 }
 

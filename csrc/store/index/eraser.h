@@ -17,6 +17,8 @@ class IndexedTier {
   // With an `end` of kNone, it zeroes all the rest of the slab.
   virtual int zero_slots(uint32_t slab, uint32_t begin, uint32_t end) = 0;
   virtual int delete_released_slabs() { return 0; }
+  // With the lock: zeroes the parts of a live page that nobody has filled or is filling.
+  virtual void zero_unfilled_parts(uint32_t) {}
 
   Table table;
 };
@@ -34,11 +36,14 @@ class Eraser {
   // Hides what has expired, ends keeping that has lapsed, and erases for up to `budget_ns`.
   static void upkeep(IndexedTier& tier, int64_t budget_ns);
 
-  // Forbids storing the selected pages to every request that arrives before `close`.
-  void bar(const Selection& selection);
+  // Forbids storing the selected pages to every request that arrives before the bars are lifted,
+  // which `close` does too.
+  void bar(std::span<const Selection> selections);
+  void lift_bars() noexcept;
   // Returns how many pages it hid, and how many it left only because their tenant is unknown.
   // Room that holds no page may hold the remains of one, so that is marked for erasing too.
-  std::pair<uint64_t, uint64_t> hide(const Selection& selection);
+  std::pair<uint64_t, uint64_t> hide(std::span<const Selection> selections,
+                                     bool only_counts = false);
   // Sets the SSD tier's cap, and hides the pages of the coldest slabs that exceed it.
   uint64_t resize(const Geometry& planned);
   void retire_empty_slabs();

@@ -54,7 +54,7 @@ enum class Drop : uint8_t {
   kBudget,    // the day's writes are spent
   kTierOff,   // the tier failed, or the process stopped first
   kKilled,    // the process that had queued it died
-  kCleared,   // it was cleared or expired in RAM first
+  kCleared,   // a clear forbids it, or it was cleared or expired in RAM first
 };
 constexpr uint32_t kDrops = 8;
 

@@ -67,12 +67,16 @@ bool Retention::is_any_over_share() const {
                              [limit = share_bytes()](uint64_t bytes) { return bytes > limit; });
 }
 
-void Retention::bar(const Selection& selection) {
+void Retention::bar(std::span<const Selection> selections) {
+  const Selection everything;
+  if (selections.size() > std::size(header.bars)) selections = {&everything, 1};
   lift_bars();
-  Bar& oldest = header.bars[header.next_bar++ % std::size(header.bars)];
-  header.forgotten_bars_until_us = std::max(header.forgotten_bars_until_us, oldest.until_us);
   header.all_bars_until_us = Selection::kAny;
-  oldest = {selection, Selection::kAny};
+  for (const Selection& selection : selections) {
+    Bar& oldest = header.bars[header.next_bar++ % std::size(header.bars)];
+    header.forgotten_bars_until_us = std::max(header.forgotten_bars_until_us, oldest.until_us);
+    oldest = {selection, Selection::kAny};
+  }
 }
 
 void Retention::lift_bars() {

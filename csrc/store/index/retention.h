@@ -40,7 +40,7 @@ class Retention : IndexView {
   bool is_any_over_share() const;
 
   // Forbids storing the selected pages to every request that arrives before `lift_bars`.
-  void bar(const Selection& selection);
+  void bar(std::span<const Selection> selections);
   void lift_bars();
   bool is_barred(uint32_t space, uint64_t tenant, uint64_t asked_us) const;
 

@@ -114,7 +114,9 @@ uint32_t Slabs::new_entry(uint32_t slab, uint32_t slot) {
 }
 
 void Slabs::make_free(uint32_t id) {
-  if (slab_of(id).is_retiring) return await_erasing(id);
+  // A slot that was being filled during a clear, and is now given up, still has its old bytes.
+  const bool was_passed_over = life(id).used_us > 1 && life(id).used_us < header.all_bars_until_us;
+  if (slab_of(id).is_retiring || was_passed_over) return await_erasing(id);
   entry(id).state = EntryState::kFree;
   push(class_of(id).free_head, id);
 }

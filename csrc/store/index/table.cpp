@@ -225,10 +225,14 @@ void Table::count_dropped(Drop why, uint64_t pages) {
   header.unreported[static_cast<uint32_t>(why)] += pages;
 }
 
-uint64_t Table::claim(uint32_t id, uint64_t parts) {
+uint64_t Table::unfilled(uint32_t id, uint64_t parts) const {
   // `settle` sets ready before it clears claimed, so read them the other way round.
   parts &= ~entry(id).claimed;
-  parts &= ~entry(id).ready;
+  return parts & ~entry(id).ready;
+}
+
+uint64_t Table::claim(uint32_t id, uint64_t parts) {
+  parts = unfilled(id, parts);
   if (parts != 0) entry(id).claimed |= parts;
   return parts;
 }

@@ -91,6 +91,8 @@ class Table : IndexFile, public IndexView {
   void pin(std::span<const uint32_t> ids);
   // The wanted parts that nobody has filled or is filling. The entry must be pinned.
   uint64_t claim(uint32_t id, uint64_t parts);
+  // The same, without claiming them.
+  uint64_t unfilled(uint32_t id, uint64_t parts) const;
 
   // ---- Without the lock. ----
   void pin_again(uint32_t id);

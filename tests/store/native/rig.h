@@ -107,7 +107,8 @@ inline size_t get(LocalTiers& local, const Pages& pages, bool compare = true) {
 
 inline void clear(IndexedTier& tier, uint64_t space = Selection::kAny) {
   if (Eraser eraser(tier, true); eraser) {
-    eraser.hide({space});
+    const Selection chosen{space};
+    eraser.hide({&chosen, 1});
     eraser.erase(Table::kPatient);
   }
 }

@@ -25,6 +25,7 @@ _BATCH = f"{_BATCHES}:ScheduleBatch"
 _REQ = f"{_BATCHES}:Req"
 _ADDER = f"{_SRT}.managers.scheduler_components.prefill_admission:PrefillAdder"
 _UPDATER = f"{_SRT}.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
+_RECEIVER = f"{_SRT}.managers.scheduler_components.request_receiver:SchedulerRequestReceiver"
 _LOADERS = f"{_SRT}.model_loader.loader"
 _CAPTURERS = f"{_SRT}.state_capturer.base"
 _CACHE = f"{_SRT}.mem_cache"
@@ -115,6 +116,7 @@ _EVERY_VERSION = (
     Patch(f"{_LINKERS}:UnifiedCacheLinker.finish_layer_wise_loading", "self counter_index"),
 
     # A request's match
+    _always(f"{_RECEIVER}._pull_raw_reqs", "self", "deletions:pull_requests"),
     _linked(f"{_REQ}.init_next_round_input", "self tree_cache", "admission.next_round"),
     _linked(f"{_WRAPPER}.match", "self key req result", "admission.match"),
     _linked(f"{_WRAPPER}.release_request", "self", "admission.release_request"),

@@ -19,7 +19,7 @@ from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCache
 
 from ucm.cache.base import RequestLoad
 from ucm.integration.patching import Original
-from ucm.integration.sglang import startup
+from ucm.integration.sglang import deletions, startup
 from ucm.integration.sglang.admission import Admission
 from ucm.integration.sglang.loads import Batches, LayerCounter, unwaiting_reader
 from ucm.integration.sglang.offers import Offers
@@ -49,6 +49,7 @@ class UcmDirectLinker(UnifiedCacheLinker):
         cache, pools, limit, reports = opened.cache, opened.pools, opened.limit, opened.reports
         self._is_closed = False
         self.cache = cache
+        deletions.caches.add(cache)
 
         # The hooks call these four.
         self.resume_points = ResumePoints(cache)

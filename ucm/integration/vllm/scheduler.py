@@ -82,6 +82,10 @@ class Scheduler:
         self.identity.poll()
         if ticket.adapter is not NO_ADAPTER:
             self._bar_rivals_from_hits(ticket)
+        if mark := self.cache.deletion_mark(request.cache_salt):
+            request.cache_salt += mark
+            request.block_hashes.clear()
+            request.update_block_hashes()
         if ticket.may_load and self.cache.requests.has_lower_tiers:
             _, ticket.device_tokens, _ = self._manager.coordinator.find_longest_cache_hit(
                 request.block_hashes, request.get_max_cache_hit_length(), request.num_tokens
