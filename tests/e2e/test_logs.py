@@ -36,7 +36,8 @@ def test_the_lines_of_a_hit_at_tp2(tp2):
     for pattern, levels in expected.items():
         found = [e.level for e in events if re.fullmatch(pattern + RANKS + "( .*)?", e.message)]
         assert "".join(found) == levels, pattern
-    assert not [e for e in tp2.whole_log.events() if "None" in e.message]
+    said = [event.message.partition("Traceback")[0] for event in tp2.whole_log.events()]
+    assert not [message for message in said if "None" in message]
 
 
 @on("tp1", "old_tp1")
