@@ -120,6 +120,12 @@ def test_without_maxmemory_it_only_reads_until_there_is_a_limit(clock):
         assert client.get(name) == Read.DONE
 
 
+def test_a_cap_holds_against_large_batches_of_small_objects():
+    with open_remote("redis") as server:
+        assert len(Client(server.url, cap=2000 * 1024).fill(4500, size=768, batch=500)) == 4500
+        assert 1400 < len(server.names()) <= 2000
+
+
 def test_a_cap_covers_what_was_there_before_it_on_every_node():
     with open_remote("redis", nodes=2) as cluster:
         Client(cluster.url).fill(100, batch=10)

@@ -297,7 +297,8 @@ class MooncakeBackend(RecordingBackend):
             lines = self._ask_master("/metrics") if self._url.metrics_port else []
             values = dict(line.rsplit(" ", 1) for line in lines if line.startswith("master_"))
             wanted = ("allocated_bytes", "total_capacity_bytes", "key_count")
-            return Usage(*(int(float(values[f"master_{name}"])) for name in wanted))
+            used, capacity, keys = (int(float(values[f"master_{name}"])) for name in wanted)
+            return Usage(used, capacity, keys)
         except (RemoteError, KeyError, ValueError):
             return Usage()
 

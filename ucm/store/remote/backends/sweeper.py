@@ -18,6 +18,7 @@ from ucm.store.remote.backends.terms import Terms
 
 SWEEPS_PER_FILL = 32
 _KEPT_FRACTION = 7 / 8
+_OBJECTS_PER_SWEEP = 64  # the most for which one sample of 1,000 makes room within the cap
 
 
 class Stored(NamedTuple):
@@ -59,8 +60,9 @@ class Sweeper:
             self._unswept_bytes += count * size
             if is_due := self._unswept_bytes > self._period_bytes():
                 self._unswept_bytes = 0
-        if is_due:
-            self._sweep(count * size)
+        for _ in range(1 + count // _OBJECTS_PER_SWEEP if is_due else 0):
+            if not self._sweep(count * size) or self._fraction == 1:
+                break
         with self._lock:
             if refusal := self._refusal(count * size):
                 return refusal
@@ -98,7 +100,8 @@ class Sweeper:
         self._lifetime_s = oldest_s * self._terms.capacity_bytes / max(used_bytes, 1)
         return sample
 
-    def _sweep(self, incoming_bytes: int) -> None:
+    def _sweep(self, incoming_bytes: int) -> bool:
+        """Returns whether it freed anything."""
         try:
             objects, fraction = self._measure()
             size_bytes = sum(each.size for each in objects)
@@ -112,3 +115,5 @@ class Sweeper:
             self._failure = "this host may not delete old objects" if left else ""
         except RemoteError as error:
             self._failure = str(error)
+            return False
+        return count > 0 and not left

@@ -11,7 +11,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from ucm.store.remote.backends.base import Read, RemoteError
 
@@ -168,7 +168,7 @@ class Link:
                 tls.load_cert_chain(files["cert_file"], files.get("key_file"))
             connection = tls.wrap_socket(connection, server_hostname=address[0])
         with connection:  # it stays open for as long as the stream
-            stream = connection.makefile("rwb", 512)
+            stream = cast(io.BufferedRWPair, connection.makefile("rwb", 512))
         greetings: list[Command] = [("SELECT", url.database)] if url.database else []
         if url.password or url.user:
             greetings.insert(0, ("AUTH", url.user or "default", url.password))
