@@ -21,11 +21,11 @@ from ucm.store.remote import admin, probe
 from ucm.store.remote.backends import Read, RemoteError, terms
 from ucm.store.remote.backends.redis import link
 
-FLAVORS = ["redis", "valkey"]
+FLAVORS = ["redis", pytest.param("valkey", marks=pytest.mark.long)]
 ACL = "~ucm-* +@read +@write +@connection -@dangerous +info +eval +cluster|slots"
 
 
-@pytest.mark.parametrize("flavor", ["redis", pytest.param("valkey", marks=pytest.mark.long)])
+@pytest.mark.parametrize("flavor", FLAVORS)
 def test_a_cluster_over_tls_shares_follows_moved_keys_and_clears(new_host, flavor):
     with open_remote("redis", nodes=2, tls=True, flavor=flavor) as cluster:
         store, label = new_host(cluster), Label(7)

@@ -10,6 +10,7 @@ from ucm.store.remote.backends import terms
 
 HOUR = 3600
 CAPPED = ["file", "s3", "redis"]
+LONG = [pytest.param(kind, marks=pytest.mark.long) for kind in ("s3", "mooncake")]
 
 
 @pytest.mark.parametrize("kind", CAPPED)
@@ -53,7 +54,7 @@ def test_a_damaged_record_is_replaced(folder, text):
     assert Client(folder.url).backend.usage().capacity_bytes == 50 * SIZE
 
 
-@pytest.mark.parametrize("kind", [*CAPPED, "mooncake"])
+@pytest.mark.parametrize("kind", ["file", "redis", *LONG])
 @pytest.mark.parametrize(("first_s", "then_s"), [(HOUR, None), (30 * HOUR, HOUR)])
 def test_a_changed_ttl_expires_old_pages_and_keeps_fresh_ones(
     kind, first_s, then_s, new_host, clock
