@@ -6,11 +6,13 @@ import pytest
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_interface import KVCacheGroup
+from vllm.v1.request import RequestStatus
 
 from tests.integration.vllm.check_layouts import WINDOW, group, heads
 from tests.integration.vllm.simulation import Simulation, Turn, compare_with_own_cache
 from tests.support.server import Folders
 from ucm.integration.vllm.tickets import Needs
+from ucm.integration.vllm.worker import Worker
 
 CHUNK, DRAFT = managers.ChunkedLocalAttentionManager, managers.DFlashSlidingWindowManager
 FULL = group("full", heads(2))
@@ -104,6 +106,40 @@ def test_preempted_requests_resume_from_their_stored_pages(groups, folders):
     with simulated(groups, blocks=150) as simulation:
         simulation.run(*(Turn(simulation.text(700), 200, answer_tokens=400) for _ in range(5)))
         assert simulation.counts["preemptions"] and simulation.counts["checked blocks"]
+
+
+@pytest.mark.parametrize("is_async", [True, False])
+@pytest.mark.parametrize("aborts", [False, True])
+@pytest.mark.parametrize("groups", [[FULL], CHUNKED], ids=["plain", "chunks"])
+def test_a_reset_succeeds_between_any_two_steps(groups, aborts, is_async, folders, monkeypatch):
+    """It meets steps and saves in flight, and loads that run or have just ended.
+
+    Once all requests are aborted, a reset must succeed without preempting any.
+    """
+
+    def every_third_step(worker, ended_loads=Worker.ended_loads):
+        return ended_loads(worker) if step % 3 == 0 else {}
+
+    def reset_once():
+        nonlocal step
+        if (step := step + 1) == reset_at:
+            statuses.update(request.status.name for request in scheduler.requests.values())
+            if aborts:
+                scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
+            simulation.flush(preempts=not aborts)
+
+    step, statuses = 0, set()
+    monkeypatch.setattr(Worker, "ended_loads", every_third_step)
+    with simulated(groups, async_scheduling=is_async) as simulation:
+        scheduler, texts = simulation.scheduler, [simulation.text(200) for _ in range(3)]
+        simulation.run(*(Turn([*text, 5], 200, 1) for text in texts))
+        for reset_at in range(1, 13):  # noqa: B007
+            simulation.flush()
+            step, turns = 0, [Turn(text + simulation.text(400), 500, 4) for text in texts]
+            hits = simulation.run(*turns, between_steps=reset_once)
+            assert aborts or hits == [192] * 3
+            assert not scheduler.requests and not scheduler.connector.ucm_scheduler.parked
+    assert statuses >= {"RUNNING", "WAITING_FOR_REMOTE_KVS"}
 
 
 def test_the_stamps_catch_a_pool_that_is_not_restored(folders, monkeypatch):
