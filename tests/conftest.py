@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.clock import settable_clock
+from tests.support.logs import UNEXPECTED_ERRORS
 from tests.support.server import Server
 
 SETTINGS = ("UCM_", "UC_LOGGER_", "UNIFIEDCACHE_", "ENABLE_UCM_PATCH")
@@ -54,6 +55,17 @@ def pytest_runtest_makereport():
         (title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections
     ]
     return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown():
+    """ucm contains its errors, so one can hide behind a test that passes."""
+    try:
+        yield
+    finally:
+        errors, UNEXPECTED_ERRORS[:] = UNEXPECTED_ERRORS[:], []
+    if errors:
+        pytest.fail("\n".join(["ucm logged errors that the test did not expect:", *errors]), False)
 
 
 @pytest.hookimpl(trylast=True)

@@ -108,6 +108,7 @@ def test_a_server_without_ucm_is_not_flushed(new_server):
 def test_a_server_that_stores_nothing_fails(tp1, tmp_path):
     (tmp_path / f"ucm-{os.getuid()}").symlink_to(tmp_path)
     tp1.reopen(UCM_HOST_PATH=tmp_path, UCM_ON_ERROR="bypass")
+    tp1.log.wait_text("UCM_ON_ERROR=bypass")
     assert "Nothing was restored" in verify(tp1.url, "--yes", status=1)
 
 

@@ -113,6 +113,7 @@ def test_the_audit_turns_a_wrong_copy_into_a_recomputation(server):
     reply = server.generate(ids)
     assert (reply.cached_tokens, reply.output_ids) == (0, on_device.output_ids)
     (mismatch,) = server.log.wait("CacheAudit")
+    server.log.wait("CacheLoad", kind="load_failed", reason="audit_mismatch")
     assert (mismatch["tp_rank"], mismatch["wrong_pages"]) == (1, 1)
 
 
@@ -260,6 +261,7 @@ def test_no_exception_of_the_store_reaches_a_request(server):
     owner, name = PATH.split(".")
     patch(getattr(ucm.store, owner), name, fail)
     """
+    server.log.expect_errors("load_failed")
     in_scheduler = ["Store.fetch", "Store.lookup", "Shelf.locate", "Hit.mark_used"]
     in_workers = ["Store.lookup", "Shelf.reserve", "Reservation.commit"]
     for inject, paths in ((server.inject, in_scheduler), (server.inject_in_workers, in_workers)):

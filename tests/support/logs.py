@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
@@ -14,6 +15,12 @@ LINE = re.compile(
 )
 TAG = re.compile(r"\[(\w+)\](?: ([a-z_]+)(?= |$))?")
 FIELD = re.compile(r"(?:^| )(\w+)=(\S*)")
+
+
+# For each log file, the patterns of the errors that its test expects.
+_EXPECTED = defaultdict(list)
+# What `Log.audit` has found. tests/conftest.py fails the test with them.
+UNEXPECTED_ERRORS = []
 
 
 @dataclass(frozen=True)
@@ -69,7 +76,11 @@ def wait_until(probe, what, timeout_s=60):
 
 
 class Log:
-    """A growing file, from `offset` on."""
+    """A growing file, from `offset` on.
+
+    An error in it fails the test, unless the test has looked for it (by its tag, kind or level, or
+    with `wait_text`), has named it with `expect_errors`, or the message says "injected".
+    """
 
     def __init__(self, path, offset=0):
         self.path = Path(path)
@@ -90,7 +101,7 @@ class Log:
 
     def events(self, tag=None, *, kind=None, level=None, **fields):
         """ucm's lines that match everything given."""
-        return [
+        found = [
             event
             for event in parse(self.text)
             if tag in (None, event.tag)
@@ -98,6 +109,21 @@ class Log:
             and level in (None, event.level)
             and all(event.fields.get(name) == value for name, value in fields.items())
         ]
+        for event in found if tag or kind or level else ():
+            if event.level == "E":
+                name = f"[{event.tag}] {event.kind}" if event.tag else event.message
+                self.expect_errors(re.escape(name))
+        return found
+
+    def expect_errors(self, pattern):
+        _EXPECTED[self.path].append(pattern)
+
+    def audit(self):
+        """Notes the errors that were not expected, and forgets what was."""
+        expected = {"injected", *_EXPECTED.pop(self.path, ())}
+        lines = filter(None, map(LINE.search, self.text.split("\n")))
+        errors = [line["message"] for line in lines if line["level"] in "EC"]
+        UNEXPECTED_ERRORS.extend(e for e in errors if not any(re.search(p, e) for p in expected))
 
     def wait(self, tag=None, *, count=1, timeout_s=60, **filters):
         """All matching events, once there are at least `count`."""
@@ -110,6 +136,7 @@ class Log:
 
     def wait_text(self, pattern, timeout_s=60):
         """The match of a regular expression, once there is one."""
+        self.expect_errors(pattern)
         return wait_until(
             lambda: re.search(pattern, self.text), lambda: f"{pattern!r}:\n{self.tail()}", timeout_s
         )

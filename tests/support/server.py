@@ -120,7 +120,7 @@ class Server(Client):
         self._owns_folders = folders is None
         self.folders = folders or Folders()
         self.work = Path(tempfile.mkdtemp(prefix="ucm-server-"))
-        self.log = Log(self.work / "log")
+        self.log = self._unaudited = Log(self.work / "log")
         self.log.path.touch()
         self.process = self._launch_log = None
         self._seen = set()
@@ -245,8 +245,15 @@ class Server(Client):
         # The id of a group is not reused while it has members; a process of that id is a stranger.
         return not psutil.pid_exists(self.pid)
 
+    def audit_log(self):
+        """Fails the test for any error since the last audit that it did not expect. See `Log`."""
+        unread, self._unaudited = self._unaudited, self._unaudited.from_now()
+        unread.audit()
+
     def close(self):
         self.kill()
+        if self.log.path.exists():
+            self.audit_log()
         shutil.rmtree(self.work, ignore_errors=True)
         if self._owns_folders:
             self.folders.remove()

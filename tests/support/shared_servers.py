@@ -75,6 +75,7 @@ class SharedServers:
             server.reset()
             wait_until(lambda: pinned_pages(server) == 0, "the last pin to go", timeout_s=20)
             admin.clear(options_of(server.folders))
+            server.audit_log()
         except BaseException:
             self.close_all_but(self._servers.keys() - {kind})
             raise
