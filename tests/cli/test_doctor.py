@@ -78,15 +78,18 @@ def test_an_old_sglang(only, installed):
     assert "pip install" in finding["summary"]
 
 
-def test_a_newer_sglang_is_checked_for_what_ucm_needs(only, installed):
-    site = installed("sglang", "9.0.0")
-    (site / "sglang").mkdir()
-    (site / "sglang/__init__.py").write_text("print('noise')")
-    (finding,) = only("sglang", status=1)
+@pytest.mark.parametrize(("engine", "status"), [("sglang", 1), ("vllm", 0)])
+def test_a_newer_engine_is_checked_for_what_ucm_needs(only, installed, engine, status):
+    site = installed(engine, "9.0.0")
+    (site / engine).mkdir()
+    (site / engine / "__init__.py").write_text("print('noise')")
+    (finding,) = only(engine, status=status)
     assert "9.0.0 lacks or has changed" in finding["summary"]
 
 
-@pytest.mark.parametrize(("version", "status"), [("0.35.1", "ok"), ("0.34.0", "fail")])
+@pytest.mark.parametrize(
+    ("version", "status"), [("0.33.0", "ok"), ("0.36.1", "ok"), ("0.32.0", "fail")]
+)
 def test_an_environment_with_vllm_alone(only, installed, monkeypatch, version, status):
     installed("vllm", version)
     monkeypatch.setattr(doctor_module, "_installed_engines", lambda: ["vllm"])

@@ -247,11 +247,31 @@ def test_what_cannot_work_stops_start_up_before_the_weights_load(options, reason
     assert VllmServer.started == started
 
 
-def test_another_version_of_vllm_gives_one_clear_error(tmp_path):
-    launch.write_distribution(tmp_path, "vllm", {})
-    server = VllmServer()
-    server.env["PYTHONPATH"] = f"{tmp_path}:{server.work / 'site'}"
-    assert "vLLM 0 is installed, but this ucm supports only vLLM 0.35" in refusal_of(server)
+def calling_itself(version, folder, **options):
+    launch.write_distribution(folder, "vllm", {})
+    (folder / "vllm-0.dist-info" / "METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
+    server = VllmServer(**options)
+    server.env["PYTHONPATH"] = f"{folder}:{server.work / 'site'}"
+    return server
+
+
+@pytest.mark.parametrize(
+    ("version", "reason"),
+    [("0.32.0", "is too old"), ("0.99.0", "lacks or has changed what ucm needs: BlockPool.touch.")],
+)
+def test_an_unfit_vllm_gives_one_clear_error_before_the_weights_load(version, reason, tmp_path):
+    change = "from vllm.v1.core.block_pool import BlockPool\ndef register(): BlockPool.touch = None"
+    started = VllmServer.started
+    assert f"{version} {reason}" in refusal_of(calling_itself(version, tmp_path, plugins=[change]))
+    assert VllmServer.started == started
+
+
+@pytest.mark.long
+def test_an_untested_newer_vllm_runs_with_one_warning(tmp_path):
+    with calling_itself("0.99.0", tmp_path, model=models.mamba(), tp=2) as server:
+        assert server.log.text.count("vLLM 0.99.0 is untested") == 1
+        ids, on_device = store(server)
+        assert_restored(server, server.generate(ids), on_device, "host")
 
 
 def test_without_the_switch_nothing_of_ucm_runs(new_vllm):

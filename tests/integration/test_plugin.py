@@ -8,6 +8,7 @@ import pytest
 
 from ucm.integration import plugin
 from ucm.integration.sglang import activation, compat
+from ucm.integration.versions import Releases
 
 
 def modules_after(code, **env):
@@ -76,7 +77,7 @@ def test_a_plugin_that_fails_to_load_is_not_just_logged(monkeypatch):
     ],
 )
 def test_versions(monkeypatch, version, problem, warning):
-    monkeypatch.setattr(compat, "installed_version", lambda: version)
+    monkeypatch.setattr(Releases, "installed", lambda _: version)
     report = compat.report()
     for text, expected in ((report.problem, problem), (report.warning, warning)):
         assert text is None if expected is None else expected in text

@@ -17,7 +17,7 @@ from tests.support.logs import wait_until
 from tests.support.server import Folders
 from tests.support.shared_servers import ADMIN_KEY
 from tests.support.steering import SteeredServer, name_anew
-from tests.support.vllm_server import VllmServer
+from tests.support.vllm_server import VllmServer, installed_vllm
 from ucm.cli.main import cli
 from ucm.logger.output import configure_from_environment
 from ucm.store.folders import private_root
@@ -58,6 +58,8 @@ def engine(request):
 @pytest.fixture(scope="module")
 def released_model(engine, tmp_path_factory):
     """A server of the samples' model."""
+    if engine == "vllm" and installed_vllm() != "0.35.0":
+        pytest.skip("vLLM 0.35.0 computed the sample. `make test-long` runs this under it.")
     model = unpack("0.1.0", "sglang", tmp_path_factory.mktemp("sample")) / "model"
     new_server = VllmServer if engine == "vllm" else SteeredServer
     env = OLD_PAGES if engine == "sglang" else {}

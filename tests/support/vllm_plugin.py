@@ -6,7 +6,7 @@ Each reply also says how many tokens vLLM itself counted as local and as externa
 """
 
 import contextlib
-import importlib
+import functools
 import json
 import os
 from pathlib import Path
@@ -17,14 +17,15 @@ orders_done = 0
 
 
 def register():
-    from vllm.platforms import current_platform
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.engine.core import EngineCore
     from vllm.v1.request import Request
 
     reset, free = EngineCore.reset_prefix_cache, Scheduler._free_request
-    take_stats = Request.take_prefill_stats
+    take_stats, create = Request.take_prefill_stats, KVConnectorFactory.create_connector
 
+    @functools.wraps(reset)  # The probe of an untested vLLM reads its parameters.
     def reset_and_obey(engine, *args, **named):
         succeeded = reset(engine, *args, **named)
         if succeeded:
@@ -40,13 +41,17 @@ def register():
         hits = {"device": stats.num_local_cached_tokens, "host": stats.num_external_cached_tokens}
         return hits, free(scheduler, request, *args, **named)[1]
 
-    def keep_tensors(runner_side, config, tensors):
-        connect(runner_side, config, tensors)
-        runner_side.kv_connector.kept_tensors = tensors
+    def keeping_tensors(*args, **named):
+        connector = create(*args, **named)
 
-    module = "cpu" if current_platform.is_cpu() else "gpu"
-    runner_side = importlib.import_module(f"vllm.v1.worker.{module}.kv_connector").ActiveKVConnector
-    connect, runner_side.__init__ = runner_side.__init__, keep_tensors
+        def keep(tensors, register=connector.register_kv_caches):
+            getattr(connector, "sub_connectors", [connector])[-1].kept_tensors = tensors
+            register(tensors)
+
+        connector.register_kv_caches = keep
+        return connector
+
+    KVConnectorFactory.create_connector = keeping_tensors
     EngineCore.reset_prefix_cache = reset_and_obey
     Request.take_prefill_stats = keep_stats
     Scheduler._free_request = free_with_stats

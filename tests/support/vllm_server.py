@@ -1,7 +1,9 @@
 """A real vLLM server that tests use as they do SGLang's, so that most of them run on either."""
 
+import functools
 import json
 import os
+import subprocess
 import textwrap
 import uuid
 from pathlib import Path
@@ -66,6 +68,15 @@ connector.bind_kv_cache_manager(manager)
 in_workers(f"{build_again}; connector.register_kv_caches(connector.kept_tensors)")
 engine._set_kv_connector_handshake_metadata()
 """
+
+
+@functools.cache
+def installed_vllm():
+    """The version that the tests' servers run, or None."""
+    source = "from importlib.metadata import version; print(version('vllm'), end='')"
+    if not Path(VLLM.python).exists():
+        return None
+    return subprocess.check_output([VLLM.python, "-c", source], text=True)
 
 
 def connector_flags(extra_config=None, **fields):

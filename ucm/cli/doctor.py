@@ -20,9 +20,7 @@ from ucm.cli import doctor_probes as probes
 from ucm.cli.engines import ENGINES
 from ucm.cli.status import remote_status
 from ucm.config import Settings, machine
-from ucm.integration import plugin
-from ucm.integration.sglang import compat
-from ucm.integration.vllm import refusals as vllm_refusals
+from ucm.integration import plugin, versions
 from ucm.store import admin, folders
 from ucm.store.options import StoreError
 from ucm.store.upgrade import old_tier_bytes
@@ -67,36 +65,33 @@ def _installed_engines() -> list[str]:
 
 
 def check_sglang(_settings: Settings) -> Iterator[Finding]:
-    if _installed_engines() == ["vllm"]:
-        yield Finding("sglang", "off", "SGLang is not installed.", details={"version": None})
-        return
-    report = compat.report()
-    if report.warning:  # only an untested version is worth the seconds that importing it takes
-        try:
-            answer = probes.run(probes.sglang_features, timeout_s=IMPORT_TIMEOUT_S)
-            report = compat.SglangReport(**answer)
-        except probes.ProbeError as error:
-            problem = f"SGLang {report.version} does not import: {error}. Install it again."
-            report = compat.SglangReport(report.version, problem)
-    details = {"version": report.version}
-    if report.problem:
-        yield Finding("sglang", "fail", report.problem, details=details)
-    elif report.warning:
-        yield Finding("sglang", "warn", report.warning, details=details)
-    else:
-        yield Finding("sglang", "ok", f"SGLang {report.version} is supported.", details=details)
+    is_off = _installed_engines() == ["vllm"]
+    yield _engine_finding(versions.SGLANG, probes.sglang_features, is_off, "fail")
 
 
 def check_vllm(_settings: Settings) -> Iterator[Finding]:
-    if "vllm" not in _installed_engines():
-        yield Finding("vllm", "off", "vLLM is not installed.", details={"version": None})
-        return
-    version = vllm_refusals.installed_version()
-    problem = vllm_refusals.version_problem(version)
+    installed = _installed_engines()
     # An environment that serves with SGLang may hold a vLLM that it never starts.
-    bad: Status = "warn" if "sglang" in _installed_engines() else "fail"
-    summary = problem or f"vLLM {version} is supported."
-    yield Finding("vllm", bad if problem else "ok", summary, details={"version": version})
+    bad: Status = "warn" if "sglang" in installed else "fail"
+    yield _engine_finding(versions.VLLM, probes.vllm_features, "vllm" not in installed, bad)
+
+
+def _engine_finding(
+    engine: versions.Releases, probe: Callable[[], dict[str, Any]], is_off: bool, bad: Status
+) -> Finding:
+    name, title = engine.title.lower(), engine.title
+    if is_off:
+        return Finding(name, "off", f"{title} is not installed.", details={"version": None})
+    report = engine.report()
+    if report.warning:  # only an untested version is worth the seconds that importing it takes
+        try:
+            report = versions.Report(**probes.run(probe, timeout_s=IMPORT_TIMEOUT_S))
+        except probes.ProbeError as error:
+            problem = f"{title} {report.version} does not import: {error}. Install it again."
+            report = versions.Report(report.version, problem)
+    status: Status = bad if report.problem else "warn" if report.warning else "ok"
+    summary = report.problem or report.warning or f"{title} {report.version} is supported."
+    return Finding(name, status, summary, details={"version": report.version})
 
 
 def _why_not_loaded(name: str) -> Finding | None:

@@ -60,6 +60,13 @@ def sglang_features() -> dict[str, Any]:
     return asdict(compat.report(hooks.missing()))
 
 
+def vllm_features() -> dict[str, Any]:
+    from ucm.integration.versions import VLLM
+    from ucm.integration.vllm import probe
+
+    return asdict(VLLM.report(probe.missing()))
+
+
 def copy_path(wanted: str, blocks: int | None, host_size: int = 0) -> dict[str, Any]:
     from ucm.transfer import device_cost_bytes
     from ucm.transfer.selfcheck import selfcheck

@@ -27,12 +27,14 @@ class Patch(NamedTuple):
 
     `parameters` are the leading ones that ucm relies on. With None, `target` may be any attribute,
     also one that only instances have. A `hook` may be given as "module:function", so that the table
-    can be read before that module can be imported. A row without a hook is only checked.
+    can be read before that module can be imported. A row without a hook is only checked. If it
+    `is_whole`, ucm passes no other arguments, so the engine must require none.
     """
 
     target: str
     parameters: str | None = None
     hook: Hook | str | None = None
+    is_whole: bool = False
 
 
 def find(path: str) -> Any:
@@ -54,7 +56,7 @@ def install(table: Iterable[Patch], on: type | None = None) -> None:
 
     `on` replaces the targets' class, where that is an interface which `on` implements.
     """
-    for target, _, hook in table:
+    for target, _, hook, _ in table:
         if hook is not None:
             owner, name = _split(target)
             wrap(on or owner, name, pkgutil.resolve_name(hook) if isinstance(hook, str) else hook)
@@ -71,17 +73,23 @@ def _is_there(patch: Patch) -> bool:
     if owner is None:
         return False
     if patch.parameters is None:
-        return hasattr(owner, name) or _is_used_by_methods(owner, name)
-    function, first = getattr(owner, name, None), patch.parameters.split()
-    return (
-        callable(function) and list(inspect.signature(function).parameters)[: len(first)] == first
+        classes = getattr(owner, "__mro__", ())[:-1]
+        return hasattr(owner, name) or any(_instances_have(each, name) for each in classes)
+    if not callable(function := getattr(owner, name, None)):
+        return False
+    first, found = patch.parameters.split(), inspect.signature(function).parameters
+    requires_more = any(
+        each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        for each in list(found.values())[len(first) :]
     )
+    return list(found)[: len(first)] == first and not (patch.is_whole and requires_more)
 
 
-def _is_used_by_methods(owner: Any, name: str) -> bool:
-    """An instance's attribute shows in its class only as a name in the code of the methods."""
+def _instances_have(owner: type, name: str) -> bool:
+    """Such an attribute shows in its class only as a field, or in the code of the methods."""
     methods = (inspect.unwrap(each) for each in vars(owner).values() if inspect.isfunction(each))
-    return any(name in method.__code__.co_names for method in methods)
+    is_field = name in inspect.get_annotations(owner)
+    return is_field or any(name in method.__code__.co_names for method in methods)
 
 
 def wrap(owner: Any, name: str, around: Hook) -> None:

@@ -43,7 +43,9 @@ def test_no_page_is_shared_between_the_tables_of_longrope(config, settings):
 def test_dynamic_scaling_is_refused_only_where_it_changes_the_table():
     def checked(max_model_len):
         rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
-        config = configured(hf_overrides={"max_position_embeddings": 512})
+        config = configured(
+            hf_overrides={"max_position_embeddings": 512}, model_impl="transformers"
+        )
         config.model_config.hf_text_config.rope_parameters = rope
         config.model_config.max_model_len = max_model_len
         return refusals.checked_settings(config)

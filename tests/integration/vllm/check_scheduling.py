@@ -11,6 +11,7 @@ from vllm.v1.request import RequestStatus
 from tests.integration.vllm.check_layouts import WINDOW, group, heads
 from tests.integration.vllm.simulation import Simulation, Turn, compare_with_own_cache
 from tests.support.server import Folders
+from ucm.integration.vllm import compat
 from ucm.integration.vllm.tickets import Needs
 from ucm.integration.vllm.worker import Worker
 
@@ -98,7 +99,8 @@ def test_a_prompts_last_window_is_stored_although_its_key_comes_with_the_answer(
         text = simulation.text(300)
         simulation.run(Turn(text, 192, answer_tokens=8))
         simulation.flush()
-        assert simulation.run(Turn(text, 230)) == [192]
+        # Before 0.35, vLLM keeps no window there for its own cache.
+        assert simulation.run(Turn(text, 230)) == [128 if compat.BEFORE_0_35 else 192]
 
 
 @pytest.mark.parametrize("groups", [CHUNKED, drafted()], ids=["chunks", "draft"])

@@ -128,6 +128,7 @@ class Simulation:
         """Empties vLLM's own cache as its HTTP route does, and wipes the stamps."""
         executor = SimpleNamespace(collective_rpc=self._call_workers)
         engine = SimpleNamespace(scheduler=self.scheduler, model_executor=executor)
+        engine.reset_encoder_cache = self.scheduler.reset_encoder_cache
         assert core.EngineCore.reset_prefix_cache(engine, preempts)
         for number, blocks in enumerate(self._used_blocks):
             self._write(number, dict.fromkeys(blocks, NOTHING))

@@ -36,7 +36,7 @@ def run(request, tmp_path_factory):
     if models.DEVICE == "cpu":
         env = engines.VLLM.cpu_environment(env, folder)
     command = [VLLM.python, "-m", "pytest", "-q", "--noconftest", "-o", "junit_logging=all"]
-    command += [f"--junitxml={folder / 'results.xml'}"]
+    command += ["-p", "tests.integration.vllm.older", f"--junitxml={folder / 'results.xml'}"]
     command += [f"{FOLDER}/{item.callspec.params['check']}" for item in ours]
     done = subprocess.run(command, cwd=models.ROOT, env=env, capture_output=True, text=True)
     output = f"{done.stdout[-8000:]}\n{done.stderr[-8000:]}"
@@ -48,6 +48,14 @@ def run(request, tmp_path_factory):
     return variants
 
 
+def is_bad(part):
+    """An error that ucm has contained counts too. Only older.py may skip a check."""
+    if part.tag == "skipped":
+        return not part.get("message").startswith("this vLLM has no")
+    faults = [line for line in (part.text or "").split("\n") if "] ucm failed in " in line]
+    return part.tag in ("failure", "error") or any("injected" not in line for line in faults)
+
+
 @pytest.mark.skipif(not Path(VLLM.python).exists(), reason="`make setup` installs vLLM")
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.replace(".py::test_", ": "))
 def test_in_vllms_environment(check, run):
@@ -55,7 +63,7 @@ def test_in_vllms_environment(check, run):
     reports = [
         "\n".join([f"--- {case.get('name')} ---", *case.itertext()])
         for case in run[check]
-        if any(part.tag in ("failure", "error", "skipped") for part in case)
+        if any(map(is_bad, case))
     ]
     if reports:
         pytest.fail("\n".join(reports), pytrace=False)

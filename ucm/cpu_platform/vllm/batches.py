@@ -50,6 +50,14 @@ def compute_slot_mapping_cpu(
         slots[: len(owners)] = blocks * block_size + positions % block_size
 
 
+def compute_slot_mapping_kernel_impl(
+    starts: Tensor, positions: Tensor, tables: Tensor, slots: Tensor, block_size: int
+) -> None:
+    """For the older runner, which vLLM 0.33 uses here. Its rows are in order."""
+    rows = torch.arange(len(starts) - 1)
+    compute_slot_mapping_cpu(tables, slots, rows, starts, positions, block_size, True, -1)
+
+
 def prepare_prefill_inputs_cpu(
     input_ids: Tensor,
     next_tokens: Tensor,
@@ -150,6 +158,7 @@ OPERATORS = (
     init_cpu_memory_env,
     gather_block_table_cpu,
     compute_slot_mapping_cpu,
+    compute_slot_mapping_kernel_impl,
     prepare_prefill_inputs_cpu,
     prepare_pos_seq_lens_cpu,
     prepare_mrope_positions_cpu,

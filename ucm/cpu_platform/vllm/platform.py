@@ -49,6 +49,8 @@ class PlainTorchPlatform(CpuPlatform):
         # Only a Triton kernel can keep a state from inside a step. vLLM then ends a step there.
         if mamba := sys.modules.get("vllm.model_executor.layers.mamba.mamba_mixer2"):
             mamba.MambaMixer2.get_cache_checkpoint_alignment = lambda _: None
+            if "get_kv_cache_spec" in vars(mamba.MambaMixer2):  # vLLM 0.33 and 0.34 ask this one.
+                del mamba.MambaMixer2.get_kv_cache_spec
         super().update_block_size_for_backend(vllm_config)
 
     @classmethod

@@ -44,11 +44,19 @@ def mamba_chunk_scan_fwd_cpu(
     D: Tensor,
     z: None,
     starts: Tensor,
+    chunk_states: Tensor | None = None,
+    chunk_starts: Tensor | None = None,
 ) -> None:
+    """Since vLLM 0.36, the caller may also ask for the state at the end of each chunk."""
+    kept = {}
+    if chunk_states is not None and chunk_starts is not None:
+        kept = dict(zip(chunk_starts[1:].tolist(), chunk_states, strict=True))
     for state, (start, stop) in zip(states, pairwise(starts.tolist()), strict=True):
         for token in range(start, stop):
             step = steps[token, :, None, None]
             out[token] = _advance(state, x[token], step, A[:, None, None], B[token], C[token])
+            if token + 1 in kept:
+                kept[token + 1].copy_(state)
     out += D[:, None] * x
 
 

@@ -53,4 +53,14 @@ def apply_logit_bias_cpu(
                 score.copy_(masked)
 
 
-OPERATORS = (gumbel_sample_cpu, apply_logit_bias_cpu)
+def greedy_argmax(logits: Tensor) -> Tensor:
+    """This and the next are for the older runner, which vLLM 0.33 uses here."""
+    return logits.argmax(dim=-1)
+
+
+def fused_gumbel_argmax(logits: Tensor, seeds: Tensor) -> Tensor:
+    rows = torch.arange(len(logits))
+    return gumbel_sample_cpu(logits, rows, torch.ones(len(rows)), seeds, rows * 0, False)
+
+
+OPERATORS = (gumbel_sample_cpu, apply_logit_bias_cpu, greedy_argmax, fused_gumbel_argmax)

@@ -87,6 +87,7 @@ def _select_connector(original: Callable[..., Any], args: Any, *more: Any, **nam
         args.kv_transfer_config = KVTransferConfig(
             kv_connector=CONNECTOR, kv_connector_module_path=CONNECTOR_MODULE, kv_role="kv_both"
         )
+    refusals.check_untested_version()
     config = original(args, *more, **named)
     settings = refusals.checked_settings(config)
     # Without this variable, vLLM follows SIGTERM with SIGKILL at once, and queued writes are lost.

@@ -24,17 +24,20 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MambaSpec
 
 from ucm.cache.base import Pool, Split, Topology
 from ucm.identity.namespace import digest
+from ucm.integration import coverage
+from ucm.integration.versions import VLLM
+from ucm.integration.vllm import compat
 from ucm.integration.vllm.messages import Kind, Table
 from ucm.store import PageFormat
 from ucm.transfer import Buffer, PoolLayout
 
 # A subclass of one of these keeps other blocks, so only the very class is known.
-_KINDS: dict[type, Kind] = {
+_KINDS: dict[type | None, Kind] = {
     managers.FullAttentionManager: "kv",
     managers.SlidingWindowManager: "window",
     managers.MambaManager: "state",
     managers.ChunkedLocalAttentionManager: "chunk",
-    managers.DFlashSlidingWindowManager: "draft",
+    compat.DRAFT_MANAGER: "draft",
 }
 # The other modes put scales or codes at places in a block that need not follow its heads.
 _PLAIN_MODES = (KVQuantMode.NONE, KVQuantMode.FP8_PER_TENSOR)
@@ -96,7 +99,34 @@ def describe_pools(
                 fmt = PageFormat(name, layout.part_bytes, split.total, chained=window is None)
                 pools.append(Pool(layout, fmt, split.mine, source=name))
                 tables.append(Table(fmt, number, kind, stride, offset, window))
-    return Description(pools, tables, digest(shapes))
+    found = Description(pools, tables, digest(shapes))
+    if not VLLM.is_tested() and (problem := layout_problem(cache_config, tensors, found)):
+        raise UnsupportedCache(
+            f"it misreads the cache of vLLM {VLLM.installed()}: {problem}. Upgrade ucm, or run "
+            f"`pip install '{VLLM.requirement}'`."
+        )
+    return found
+
+
+def layout_problem(
+    cache_config: Any, tensors: Mapping[str, torch.Tensor], found: Description
+) -> str | None:
+    """The self-check. Groups overlay the same bytes, so each is checked by itself."""
+    groups, blocks = cache_config.kv_cache_groups, cache_config.num_blocks
+    views: dict[int, dict[Buffer, torch.Tensor]] = defaultdict(dict)
+    for pool, table in zip(found.pools, found.tables, strict=True):
+        views[table.group] |= {buffer: buffer.view for buffer in pool.layout.buffers}
+    for number, held in views.items():
+        specs = groups[number].kv_cache_specs
+        for name, spec in specs.items():
+            if (size := tensors[name].nbytes // blocks) != (planned := spec.real_page_size_bytes):
+                return f"{name} has {size} bytes a block, and vLLM has planned {planned}"
+        if problem := coverage.problem({name: tensors[name] for name in specs}, held.values()):
+            return problem
+    # A layer outside the groups must read the KV of one within them.
+    places = {name: (each.data_ptr(), each.nbytes) for name, each in tensors.items()}
+    grouped = {places.get(name) for group in groups for name in group.kv_cache_specs}
+    return coverage.problem({n: tensors[n] for n in tensors if places[n] not in grouped}, ())
 
 
 def _check_caches(caches: Iterable[tuple[str, Any, Any]]) -> None:
@@ -179,13 +209,11 @@ def _shape(spec: Any) -> tuple[object, ...]:
 
 def check_model(config: Any) -> None:
     """Raises UnsupportedCache for the layers that have been built with this `VllmConfig`."""
-    from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
-
     try:
-        found = get_kv_cache_layer_configs(config)
+        found = compat.layer_caches(config)
     except Exception:
         return  # A layer may insist on its final block size. `describe_pools` checks it then.
-    _check_caches((name, layer.manager_config, layer.spec) for name, layer in found.items())
+    _check_caches(found)
 
 
 def note_heads(model: torch.nn.Module) -> None:

@@ -2,36 +2,36 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 from collections.abc import Iterator
 from typing import Any
 
-from packaging.version import Version
-
 from ucm.config import Settings, SettingsError, load_settings
 from ucm.identity.length_rule import length_rule
+from ucm.integration.patching import missing
 from ucm.integration.plugin import Refusal
+from ucm.integration.versions import VLLM
+from ucm.integration.vllm import probe
+from ucm.logger import init_logger
 
-# vLLM changes its connector interface with nearly every release.
-SUPPORTED_RELEASE = "0.35"
+logger = init_logger(__name__)
 
 
 def installed_version() -> str:
-    return importlib.metadata.version("vllm")
-
-
-def version_problem(version: str) -> str | None:
-    if Version(version).release[:2] == Version(SUPPORTED_RELEASE).release:
-        return None
-    return (
-        f"vLLM {version} is installed, but this ucm supports only vLLM {SUPPORTED_RELEASE}. "
-        f"Run `pip install 'vllm=={SUPPORTED_RELEASE}.*'`."
-    )
+    return str(VLLM.installed())
 
 
 def check_version() -> None:
-    if problem := version_problem(installed_version()):
+    """It probes only for what ucm wraps at once, as vLLM may still be importing itself."""
+    if problem := VLLM.report().problem or VLLM.report(missing(probe.AT_ONCE)).problem:
         raise Refusal(problem)
+
+
+def check_untested_version() -> None:
+    if not VLLM.is_tested():
+        report = VLLM.report(probe.missing())
+        if report.problem:
+            raise Refusal(report.problem)
+        logger.warning_once(str(report.warning))
 
 
 def checked_settings(config: Any) -> Settings:

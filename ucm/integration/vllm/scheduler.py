@@ -12,6 +12,7 @@ from typing import Any
 from vllm.v1.request import RequestStatus
 
 from ucm.cache.base import Cache, Claim, Outcome, Prefix, read_wishes
+from ucm.integration.vllm import compat
 from ucm.integration.vllm.adapters import NO_ADAPTER, Adapter, Use
 from ucm.integration.vllm.events import EventStream
 from ucm.integration.vllm.identity import Identity, NoIdentity
@@ -87,9 +88,7 @@ class Scheduler:
             request.block_hashes.clear()
             request.update_block_hashes()
         if ticket.may_load and self.cache.requests.has_lower_tiers:
-            _, ticket.device_tokens, _ = self._manager.coordinator.find_longest_cache_hit(
-                request.block_hashes, request.get_max_cache_hit_length(), request.num_tokens
-            )
+            ticket.device_tokens = compat.device_hit_tokens(self._manager, request)
             self.cache.requests.arrive(ticket, self._needs.missing(ticket))
 
     @contained("a lookup", 0)

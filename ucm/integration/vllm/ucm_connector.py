@@ -35,6 +35,7 @@ logger = init_logger(__name__)
 class UCMConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     requires_kv_delivery = False
     supports_transfer_polling = True
+    has_unordered_loads = False  # Otherwise each step's output would wait for its draft.
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)

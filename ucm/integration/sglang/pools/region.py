@@ -10,7 +10,9 @@ import torch
 import xxhash
 
 from ucm.cache.base import WHOLE, Pool, Split
+from ucm.integration import coverage
 from ucm.integration.sglang.pools.base import KV, STATE, UnsupportedPool
+from ucm.integration.versions import SGLANG
 from ucm.store.options import PageFormat
 from ucm.transfer.layout import Buffer, PoolLayout
 
@@ -50,23 +52,32 @@ def check_covered(pool: Any, regions: Sequence[Region]) -> None:
 
     A newer SGLang may add one. Without this check, the model would read another request's data.
     """
-    covered = {region.tensor.untyped_storage().data_ptr() for region in regions}
+    covered: dict[int, list[torch.Tensor]] = {}
+    for region in regions:
+        covered.setdefault(region.tensor.untyped_storage().data_ptr(), []).append(region.tensor)
     row_counts = {region.tensor.shape[0] for region in regions}
-    tokens = pool.size + pool.page_size
+    tokens, is_tested = pool.size + pool.page_size, SGLANG.is_tested()
     row_counts |= {tokens, tokens // pool.page_size}
     for name, tensor in _tensors(pool):
         # One-dimensional tensors are tables of pointers or slots, unless they hold floats.
         holds_data = tensor.dim() > 1 or tensor.is_floating_point()
-        if (
-            holds_data
-            and tensor.numel()
-            and row_counts.intersection(tensor.shape[:2])
-            and tensor.untyped_storage().data_ptr() not in covered
-        ):
+        if not (holds_data and tensor.numel() and row_counts.intersection(tensor.shape[:2])):
+            continue
+        if not (aliases := covered.get(tensor.untyped_storage().data_ptr())):
             raise UnsupportedPool(
                 f"the buffer {type(pool).__name__}.{name}, which it would not restore",
                 "Upgrade ucm",
             )
+        if not is_tested:
+            if tensor.is_contiguous():  # No slot names the rows after its last whole page.
+                spare = tensor.nbytes % aliases[0][0].nbytes // tensor.element_size()
+                tensor = tensor.flatten()[: tensor.numel() - spare]
+            _self_check({f"{type(pool).__name__}.{name}": tensor}, aliases)
+
+
+def _self_check(tensors: dict[str, torch.Tensor], views: Iterable[torch.Tensor]) -> None:
+    if problem := coverage.problem(tensors, views):
+        raise UnsupportedPool(f"the layout of this SGLang's pool, as {problem}", "Upgrade ucm")
 
 
 def _tensors(pool: Any) -> Iterator[tuple[str, torch.Tensor]]:
@@ -95,6 +106,9 @@ def assemble(regions: Iterable[Region], page_size: int) -> tuple[list[Pool], dic
         members.sort(key=lambda region: region.layer)
         pools.append(_pool(name, members, 1 if source == STATE else page_size))
         ingredients[f"{name}_layout"] = _describe(pools[-1].layout, members)
+    for source in () if SGLANG.is_tested() else {pool.source for pool in pools}:
+        layouts = [pool.layout for pool in pools if pool.source == source]
+        _self_check({}, [buffer.view for layout in layouts for buffer in layout.buffers])
     return pools, ingredients
 
 
