@@ -119,7 +119,7 @@ clean:
 	test -x .venv-vllm/bin/pip || $(PYTHON) -m venv .venv-vllm
 	@echo "Installing vLLM: over 1 GB, a few minutes"
 	if nvidia-smi -L >/dev/null 2>&1; then \
-	  $(VLLM_PIP) $$(grep '^vllm==' requirements/vllm-no-deps.txt) cupy-cuda13x pytest . ; \
+	  $(VLLM_PIP) $$(grep '^vllm==' requirements/vllm-no-deps.txt) cupy-cuda13x nixl pytest . ; \
 	else \
 	  echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \
 	    > "$$(.venv-vllm/bin/python $(SITE_PACKAGES))/shared.pth" && \

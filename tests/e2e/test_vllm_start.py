@@ -221,7 +221,7 @@ def test_a_store_that_cannot_open_stops_all_ranks_with_one_message(tmp_path):
     ("options", "reason"),
     [
         ({"env": {"UCM_HOST_SIZE": "lots"}}, "UCM_HOST_SIZE"),
-        ({"flags": ["--kv-offloading-size", "1"]}, "only KV connector. Drop --kv-offloading-size"),
+        ({"flags": ["--kv-offloading-size", "1"]}, "--kv-offloading-size replaces"),
         ({"flags": connector_flags(kv_role="kv_producer")}, "kv_both"),
         (
             {

@@ -10,6 +10,7 @@ import importlib
 import os
 import re
 import shlex
+import tempfile
 from types import SimpleNamespace
 from unittest import mock
 
@@ -249,6 +250,12 @@ def _model_heads(config, name):
     return model.get_total_num_kv_heads()
 
 
+def _hosts(config, folder):
+    """If the replica spans hosts, the second of the two ranks has tiers of its own."""
+    away = {"UCM_HOST_PATH": folder, "UCM_DISK_SIZE": "0"}
+    return [{}, away] if config.parallel_config.nnodes_within_dp > 1 else None
+
+
 def _serve(config, groups, kernel_blocks):
     """Returns the page size. To save memory, two ranks run, with one layer of each shape."""
     from tests.integration.vllm.simulation import Simulation, compare_with_own_cache
@@ -267,7 +274,12 @@ def _serve(config, groups, kernel_blocks):
     tokens = sum(prompt + 2 * unit for prompt, _ in lengths)
     blocks = 4 * sum(tokens // group.block_size + 16 for group in groups)
     heads, ranks = lambda name: _model_heads(config, name), min(2, _ranks(config))
-    with Simulation(config, groups, blocks, heads, ranks, kernel_blocks) as simulation:
+    with (
+        tempfile.TemporaryDirectory(prefix="ucm-test-", dir="/dev/shm") as folder,
+        Simulation(
+            config, groups, blocks, heads, ranks, kernel_blocks, hosts=_hosts(config, folder)
+        ) as simulation,
+    ):
         assert all(compare_with_own_cache(simulation, lengths))
         counts = simulation.counts
         assert counts["largest batch"] > 1 and counts["checked blocks"]

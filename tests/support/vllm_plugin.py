@@ -9,6 +9,8 @@ import contextlib
 import functools
 import json
 import os
+import socket
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -39,13 +41,14 @@ def register():
     def free_with_stats(scheduler, request, *args, **named):
         stats = request.prefill_stats or request.kept_stats
         hits = {"device": stats.num_local_cached_tokens, "host": stats.num_external_cached_tokens}
-        return hits, free(scheduler, request, *args, **named)[1]
+        params, more = free(scheduler, request, *args, **named)
+        return hits | (params or {}), more
 
     def keeping_tensors(*args, **named):
         connector = create(*args, **named)
 
         def keep(tensors, register=connector.register_kv_caches):
-            getattr(connector, "sub_connectors", [connector])[-1].kept_tensors = tensors
+            ours(connector).kept_tensors = tensors
             register(tensors)
 
         connector.register_kv_caches = keep
@@ -55,6 +58,23 @@ def register():
     EngineCore.reset_prefix_cache = reset_and_obey
     Request.take_prefill_stats = keep_stats
     Scheduler._free_request = free_with_stats
+    for module in ("torch.distributed.rendezvous", "vllm.distributed.utils"):
+        sys.modules[module].TCPStore = store_on_named_host
+
+
+def store_on_named_host(host_name, port, **options):
+    """Left alone, the store at which torch's ranks meet listens on every address."""
+    from torch.distributed import TCPStore
+
+    if options.get("is_master") and options.get("master_listen_fd") is None:
+        listener = socket.create_server((host_name, port))
+        port, options["master_listen_fd"] = listener.getsockname()[1], listener.detach()
+    return TCPStore(host_name, port, **options)
+
+
+def ours(connector):
+    """ucm comes last in a `MultiConnector`."""
+    return getattr(connector, "sub_connectors", [connector])[-1]
 
 
 def run(source, variables):
@@ -69,7 +89,8 @@ def run(source, variables):
 def run_in_worker(worker, source, variables):
     from vllm.distributed.kv_transfer import kv_transfer_state
 
-    run(source, {"worker": worker, "connector": kv_transfer_state._KV_CONNECTOR_AGENT} | variables)
+    connector = ours(kv_transfer_state._KV_CONNECTOR_AGENT)
+    run(source, {"worker": worker, "connector": connector} | variables)
 
 
 def run_new_orders(engine):
@@ -81,5 +102,5 @@ def run_new_orders(engine):
         def in_workers(source, variables=variables):
             engine.model_executor.collective_rpc(run_in_worker, args=(source, variables))
 
-        ours = {"engine": engine, "connector": engine.scheduler.connector, "in_workers": in_workers}
-        run(source, ours | variables)
+        names = {"engine": engine, "connector": ours(engine.scheduler.connector)}
+        run(source, names | {"in_workers": in_workers} | variables)

@@ -165,7 +165,10 @@ class Requests(Protocol):
         return 0
 
     def pages_in_ram(self, pool: str, keys: Sequence[Any]) -> int:
-        """How many of one pool's pages come before the first that RAM lacks. It pins nothing."""
+        """How many of one pool's pages come before the first that RAM lacks. It pins nothing.
+
+        A pool that another host keeps lacks none here.
+        """
         return 0
 
     def keep(self, ticket: Ticket, keys: Sequence[Any]) -> None:
@@ -340,11 +343,12 @@ def open_scheduler_side(
     events: Events,
     workers: Sequence[CopyPath],
 ) -> Cache:
-    """Only `requests`, which look for every part of every pool. Raises StoreError.
+    """Only `requests`, which look for this host's parts of every pool. Raises StoreError.
 
     A hit's tiers are counted in the first of `formats`, which should therefore not be a window.
     """
-    context = Context(settings, {fmt: range(fmt.parts) for fmt in formats}, namespace, events)
+    parts = {fmt: range(fmt.first_part, fmt.first_part + fmt.parts) for fmt in formats}
+    context = Context(settings, parts, namespace, events)
     slowest = min(workers, key=lambda path: path.bytes_per_s)
     context.copy_path, context.load_bytes_per_s = slowest.name, slowest.bytes_per_s
     cache = Cache(events, context)

@@ -191,7 +191,7 @@ class CachedRequests:
     @contained("a lookup", 0)
     def pages_in_ram(self, pool: str, keys: Sequence[Any]) -> int:
         shelf = self._shelves.by_pool().get(pool)
-        return 0 if shelf is None else leading_pages(shelf.locate(keys) == Tier.HOST)
+        return len(keys) if shelf is None else leading_pages(shelf.locate(keys) == Tier.HOST)
 
     @contained("keeping a prompt", None)
     def keep(self, ticket: Ticket, keys: Sequence[Any]) -> None:

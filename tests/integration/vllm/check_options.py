@@ -4,19 +4,21 @@ import copy
 import os
 
 import pytest
+from vllm import SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
+from vllm.v1.request import Request
 
 from tests.integration.vllm.check_layouts import settings as settings
 from ucm.integration.plugin import Refusal
-from ucm.integration.vllm import activation, identity, refusals
+from ucm.integration.vllm import identity, refusals, siblings
 
 
 def configured(model="LONG_ROPE_MODEL", **options):
     """As a script would select ucm, without the switch."""
     transfer = KVTransferConfig(
-        kv_connector=activation.CONNECTOR,
-        kv_connector_module_path=activation.CONNECTOR_MODULE,
+        kv_connector=siblings.CONNECTOR,
+        kv_connector_module_path=siblings.CONNECTOR_MODULE,
         kv_role="kv_both",
     )
     model = os.environ[model]
@@ -67,10 +69,59 @@ def test_clients_may_send_embeddings_only_if_the_operator_says_so(is_allowed):
 
 def test_expandable_segments_are_allowed_for_ucm_but_for_no_other_connector(monkeypatch):
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    assert configured().kv_transfer_config.kv_connector == activation.CONNECTOR
+    assert configured().kv_transfer_config.kv_connector == siblings.CONNECTOR
     other = KVTransferConfig(kv_connector="OffloadingConnector", kv_role="kv_both")
     with pytest.raises(ValueError, match="incompatible with PYTORCH_CUDA_ALLOC_CONF"):
         EngineArgs(os.environ["LONG_ROPE_MODEL"], kv_transfer_config=other).create_engine_config()
+
+
+NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_producer", "kv_buffer_device": "cpu"}
+UCM = {"kv_connector": "UCMConnector", "kv_connector_extra_config": {"namespace": "mine"}}
+
+
+def beside(fields, model="LONG_ROPE_MODEL"):
+    transfer = KVTransferConfig(**fields)
+    arguments = EngineArgs(os.environ[model], enforce_eager=True, kv_transfer_config=transfer)
+    return arguments.create_engine_config()
+
+
+def several(*connectors):
+    extra = {"connectors": list(connectors)}
+    return {
+        "kv_connector": "MultiConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": extra,
+    }
+
+
+@pytest.mark.parametrize("fields", [NIXL, several(NIXL), several(UCM, NIXL)])
+def test_ucm_joins_another_connector_last_and_leaves_it_as_it_is(fields, monkeypatch):
+    monkeypatch.setenv("ENABLE_UCM_PATCH", "1")
+    config = beside(fields | {"engine_id": "first"}, "VISION_MODEL")
+    outer = config.kv_transfer_config
+    nixl, ucm = outer.kv_connector_extra_config["connectors"]
+    assert NIXL.items() <= nixl.items() and ucm["kv_connector"] == siblings.CONNECTOR
+    assert (outer.engine_id, outer.kv_role) == ("first", fields["kv_role"])
+    assert siblings.with_ucm(outer) == outer
+    # A prefill server takes no embeddings from clients, as without ucm.
+    assert not config.model_config.multimodal_config.allow_missing_mm_embeddings
+    settings = refusals.checked_settings(siblings.own_config(config))
+    assert settings.namespace == ("mine" if fields == several(UCM, NIXL) else "")
+
+
+def test_a_connector_that_makes_up_kv_is_refused():
+    made_up = {"kv_connector": "DecodeBenchConnector", "kv_role": "kv_both"}
+    with pytest.raises(Refusal, match="makes up KV"):
+        beside(several(made_up, UCM))
+
+
+def test_a_prompt_whose_image_only_the_prefill_server_saw_is_not_cached(config, settings):
+    def is_cached(delta):
+        params = SamplingParams(extra_args={"kv_transfer_params": {"mrope_position_delta": delta}})
+        request = Request("r", [1] * 40, params, None)
+        return identity.Identity(config, settings, None, {}).named_tokens(request) is None
+
+    assert is_cached(0) and not is_cached(-12)
 
 
 def test_every_option_in_the_namespace_is_one_that_vllm_has(config):
@@ -92,7 +143,6 @@ def test_every_option_in_the_namespace_is_one_that_vllm_has(config):
         ("parallel_config", "prefill_context_parallel_size", 2, "Drop --prefill-context"),
         ("parallel_config", "distributed_executor_backend", "external_launcher", "backend mp"),
         ("attention_config", "hisparse_config", object(), "HiSparse"),
-        ("parallel_config", "nnodes", 2, "within a host"),
     ],
 )
 def test_an_option_that_would_give_wrong_answers_is_refused(config, part, name, value, way_out):

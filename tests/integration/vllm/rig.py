@@ -44,7 +44,7 @@ def _config(layout, layers, replicas):
         cache_config=cache,
         attention_config=SimpleNamespace(hisparse_config=None),
         compilation_config=SimpleNamespace(static_forward_context=layers),
-        kv_transfer_config=None,
+        device_config=None,
         lora_config=None,
         model_config=SimpleNamespace(served_model_name="tiny"),
         parallel_config=SimpleNamespace(
@@ -52,6 +52,9 @@ def _config(layout, layers, replicas):
             data_parallel_rank_local=0,
             data_parallel_size=replicas,
             data_parallel_size_local=replicas,
+            distributed_executor_backend="mp",
+            nnodes_within_dp=1,
+            node_rank=0,
         ),
     )
 

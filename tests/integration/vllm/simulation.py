@@ -5,6 +5,7 @@ request starts or resumes, each block that the model would read must have the ri
 """
 
 import itertools
+import os
 import random
 import time
 import zlib
@@ -30,6 +31,7 @@ from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
 
 from tests.integration.vllm.stamps import NOTHING, StampedCache, heads_of
+from ucm.integration.vllm.hosts import place_in
 
 GIVE_UP_S = 120
 
@@ -54,10 +56,21 @@ class Turn:
 
 
 class Simulation:
-    """`model_heads(layer)` is the number of KV heads that the whole model has in that layer."""
+    """`model_heads(layer)` is the number of KV heads that the whole model has in that layer.
+
+    `hosts` has the variables of each rank's host. By default all ranks are on this one.
+    """
 
     def __init__(
-        self, config, groups, blocks, model_heads, ranks=1, kernel_blocks=None, is_whole=False
+        self,
+        config,
+        groups,
+        blocks,
+        model_heads,
+        ranks=1,
+        kernel_blocks=None,
+        is_whole=False,
+        hosts=None,
     ):
         self.config, self.groups, self.counts = config, groups, Counter()
         cache = get_kv_cache_config_from_groups(config, groups, blocks)
@@ -77,7 +90,8 @@ class Simulation:
         for rank in range(ranks):
             heads = {n: heads_of(spec, rank, ranks, model_heads(n)) for n, spec in specs.items()}
             self._caches.append(StampedCache(cache, layout, kernel_blocks, heads, is_whole))
-            self._workers.append(_worker(config, cache, self._caches[-1].tensors, rank, ranks))
+            tensors = self._caches[-1].tensors
+            self._workers.append(_worker(config, cache, tensors, rank, hosts or [{}] * ranks))
         # The budget for images would need the model's processor.
         with mock.patch.object(scheduler, "MultiModalBudget", return_value=None):
             self.scheduler = config.scheduler_config.get_scheduler_cls()(
@@ -240,12 +254,19 @@ def _first_read(group, hit, request_tokens):
     raise NotImplementedError(group.manager_cls)
 
 
-def _worker(config, cache_config, tensors, rank, ranks):
+def _worker(config, cache_config, tensors, rank, hosts):
+    ranks, names = len(hosts), list(map(str, hosts))
     tp = SimpleNamespace(rank_in_group=rank, world_size=ranks, is_first_rank=rank == 0)
     pp = SimpleNamespace(rank_in_group=0, world_size=1, is_first_rank=True)
-    with mock.patch.multiple(parallel_state, _TP=tp, _PP=pp):
+    place = place_in([names], 0, rank)
+    with (
+        mock.patch.multiple(parallel_state, _TP=tp, _PP=pp),
+        mock.patch("ucm.integration.vllm.worker.find_place", return_value=place),
+        mock.patch.dict(os.environ, hosts[rank]),
+    ):
         worker = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache_config)
         worker.register_kv_caches(tensors)
+    worker.get_handshake_metadata().host += " away" * place.is_away
     return worker
 
 

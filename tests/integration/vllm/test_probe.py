@@ -29,6 +29,7 @@ TYPES = (
         concurrent.futures.Future,
     ),
     *(collections.OrderedDict, collections.Counter, collections.deque),
+    collections.namedtuple("Row", ""),
     *(torch.Tensor, torch.dtype, torch.nn.Module),
 )
 # Of transformers, and of the one model whose layers ucm knows by name.

@@ -13,9 +13,9 @@ from typing import Any
 
 from ucm.integration.patching import when_imported, wrap
 from ucm.integration.plugin import SWITCH, Refusal, is_selected, refuse_original_ucm
+from ucm.integration.vllm import siblings
+from ucm.integration.vllm.siblings import CONNECTOR_MODULE
 
-CONNECTOR = "UCMConnector"
-CONNECTOR_MODULE = "ucm.integration.vllm.ucm_connector"
 _ARGUMENTS = "vllm.engine.arg_utils"
 _FRONT_END = "vllm.v1.engine.input_processor"
 _WORKER = "vllm.v1.worker.gpu_worker"
@@ -52,13 +52,9 @@ def _patch_vllm() -> None:
     when_imported(_WORKER, _patch_worker, lambda: True)
 
 
-def _is_ours(transfer: Any) -> bool:
-    return transfer is not None and transfer.kv_connector == CONNECTOR
-
-
 def _as_without_ucm(original: Callable[[Any], None], config: Any) -> None:
     transfer = config.kv_transfer_config
-    config.kv_transfer_config = None if _is_ours(transfer) else transfer
+    config.kv_transfer_config = siblings.without_ucm(transfer)
     try:
         original(config)
     finally:
@@ -67,34 +63,25 @@ def _as_without_ucm(original: Callable[[Any], None], config: Any) -> None:
 
 def _select_connector(original: Callable[..., Any], args: Any, *more: Any, **named: Any) -> Any:
     """Refuses here what it can, before any process has loaded the weights."""
-    transfer = args.kv_transfer_config
     # A script or vLLM's --config file can name the connector too.
-    is_named = getattr(transfer, "kv_connector_module_path", None) == CONNECTOR_MODULE
-    if not (is_named or is_selected(CONNECTOR_MODULE)):
+    if not (siblings.names_ucm(args.kv_transfer_config) or is_selected(CONNECTOR_MODULE)):
         return original(args, *more, **named)
     _patch_vllm()
-    from vllm.config import KVTransferConfig
-
     from ucm.integration.vllm import refusals
 
-    other = transfer and transfer.kv_connector not in (None, CONNECTOR)
-    if other or args.kv_offloading_size is not None:
-        flag = (
-            f"{transfer.kv_connector} in --kv-transfer-config" if other else "--kv-offloading-size"
-        )
-        raise Refusal(f"it must be vLLM's only KV connector. Drop {flag}, or unset {SWITCH}.")
-    if transfer is None or transfer.kv_connector is None:
-        args.kv_transfer_config = KVTransferConfig(
-            kv_connector=CONNECTOR, kv_connector_module_path=CONNECTOR_MODULE, kv_role="kv_both"
+    if args.kv_offloading_size is not None:
+        raise Refusal(
+            f"--kv-offloading-size replaces every KV connector. Drop it, or unset {SWITCH}."
         )
     refusals.check_untested_version()
+    args.kv_transfer_config = siblings.with_ucm(args.kv_transfer_config)
     config = original(args, *more, **named)
-    settings = refusals.checked_settings(config)
+    settings = refusals.checked_settings(siblings.own_config(config))
     # Without this variable, vLLM follows SIGTERM with SIGKILL at once, and queued writes are lost.
     grace_s = math.ceil(settings.drain_timeout_ms / 1000) + _VLLM_EXIT_S
     os.environ.setdefault("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", str(grace_s))
     # vLLM tells each replica of a dense model that it is the only one.
-    config.kv_transfer_config.ucm_replicas = config.parallel_config.data_parallel_size_local
+    config.device_config.ucm_replicas = config.parallel_config.data_parallel_size_local
     return config
 
 
@@ -111,9 +98,9 @@ def _load_weights(original: Callable[..., None], worker: Any, *more: Any, **name
     from ucm.cache.base import create_tier_in_background, set_device_memory_aside
     from ucm.integration.vllm import identity, pools, refusals
 
-    if not _is_ours(worker.vllm_config.kv_transfer_config):
+    if (config := siblings.own_config(worker.vllm_config)) is None:
         return original(worker, *more, **named)
-    settings = refusals.checked_settings(worker.vllm_config)
+    settings = refusals.checked_settings(config)
     create_tier_in_background(settings)
     identity.prepare(worker.vllm_config, settings)
     original(worker, *more, **named)
@@ -128,9 +115,9 @@ def _create_model(
     from ucm.integration.vllm import pools, refusals
 
     model = original(loader, vllm_config, *more, **named)
-    if not _is_ours(vllm_config.kv_transfer_config):
+    if (config := siblings.own_config(vllm_config)) is None:
         return model
-    settings = refusals.checked_settings(vllm_config)
+    settings = refusals.checked_settings(config)
     if not settings.only_traces:
         try:
             pools.check_model(vllm_config)

@@ -18,7 +18,7 @@ from ucm.identity.checkpoint import Checkpoint
 from ucm.identity.fingerprint import Evidence
 from ucm.integration.patching import wrap
 from ucm.integration.plugin import Refusal
-from ucm.integration.vllm import resets
+from ucm.integration.vllm import resets, siblings
 from ucm.integration.vllm.adapters import NO_KEY, HeldAdapters
 from ucm.integration.vllm.identity import Identity
 from ucm.logger import escape
@@ -51,7 +51,7 @@ def install() -> None:
 def _ours(engine: Any) -> Identity | None:
     """None for another engine in this process, and while ours starts or has no cache."""
     connector = getattr(getattr(engine, "scheduler", None), "connector", None)
-    identity = getattr(getattr(connector, "ucm_scheduler", None), "identity", None)
+    identity = getattr(siblings.own_scheduler(connector), "identity", None)
     return identity if isinstance(identity, Identity) else None
 
 
@@ -83,6 +83,8 @@ def _call_workers(
     identity.on_other_weights()
     path = (kwargs or {}).get("weights_path") if name == "reload_weights" else None
     is_from_disk = isinstance(path, str) and os.path.isdir(path) and len(kwargs or ()) == 1
+    # Other hosts would read files of their own.
+    is_from_disk &= not siblings.own_scheduler(engine.scheduler.connector).hosts.deputies
     files = [Checkpoint(Path(str(path))).weights(identity.memo_folder)] if is_from_disk else []
     succeeded = False
     try:

@@ -18,7 +18,7 @@ from ucm.identity.fingerprint import Evidence, Item, Unnamed, vouched
 from ucm.identity.memo import memo_folder
 from ucm.identity.namespace import digest, private_value
 from ucm.identity.tracker import Tracker
-from ucm.integration.vllm import media, refusals
+from ucm.integration.vllm import media, refusals, siblings
 from ucm.integration.vllm.adapters import NO_ADAPTER, Adapter, Adapters
 from ucm.store.folders import Folder
 from ucm.telemetry.faults import contained
@@ -151,6 +151,8 @@ class Identity:
         """Up to where the request's block hashes stand for what runs. None is all the way."""
         if request.resumable:
             return 0  # With streaming input they can name tokens that have been discarded.
+        if siblings.hides_media(request):
+            return 0
         if self._numbers_media and request.mm_features:
             return int(request.mm_features[0].mm_position.offset)
         return None if self._trusts_media_ids else media.tokens_before_an_id(request)
@@ -179,6 +181,14 @@ def prepare(config: Any, settings: Settings) -> None:
     """Call it in each worker before the weights load. The memo hands the hashes on."""
     _model_config(config)
     _evidence(config, settings, memo_folder(settings))
+
+
+def checkpoint_here(config: Any, settings: Settings) -> str:
+    """Stands for the model's files on this host. It waits until they have been hashed."""
+    evidence = Evidence(list(_evidence(config, settings, memo_folder(settings)).values()))
+    while not evidence.wait(60):
+        pass
+    return evidence.value()[0]
 
 
 def _model_config(config: Any) -> dict[str, Any]:

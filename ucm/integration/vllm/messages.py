@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
-from ucm.cache.base import Claim, CopyPath
+from ucm.cache.base import Claim, CopyPath, Outcome, Prefix, Ticket
 from ucm.identity import Namespace
 from ucm.integration.vllm.adapters import NO_KEY, Use
 from ucm.store import Label, PageFormat
@@ -18,6 +18,7 @@ from ucm.store import Label, PageFormat
 Prefills = Sequence[tuple[int, int]]
 # Full attention, a sliding window, a recurrent state, chunked attention, a DFlash draft's window.
 Kind = Literal["kv", "window", "state", "chunk", "draft"]
+Verb = Literal["fetch", "ask", "keep", "end"]
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,11 @@ class Table:
         return table[page * self.stride + self.offset]
 
 
+def formats_of(tables: Iterable[Table]) -> list[PageFormat]:
+    """The tiers of a hit are counted in the first, which must therefore not be a window."""
+    return sorted(dict.fromkeys(table.format for table in tables), key=lambda fmt: not fmt.chained)
+
+
 @dataclass
 class Handshake(base.KVConnectorHandshakeMetadata):
     """One worker's report at start-up. Under UCM_ON_ERROR=bypass, only a refusal stops vLLM."""
@@ -55,6 +61,8 @@ class Handshake(base.KVConnectorHandshakeMetadata):
     path: CopyPath = field(default_factory=CopyPath)
     refusal: str = ""
     failure: str = ""
+    is_deputy: bool = False
+    checkpoint: str = ""  # a digest of its host's model files, if the replica spans hosts
 
 
 class Run(NamedTuple):
@@ -85,6 +93,32 @@ class Save(NamedTuple):
     adapter: int
 
 
+class Order(NamedTuple):
+    """For the deputies of a replica that spans hosts. See `hosts`."""
+
+    verb: Verb
+    ticket: Ticket
+    prefix: Prefix | None
+    number: int = 0  # of a question
+
+
+class Orders(NamedTuple):
+    """The latest prefill `steps`, and the requests that wait and run, show whether a read pays."""
+
+    each: list[Order]
+    steps: list[tuple[Prefills, float]]
+    queue: tuple[int, int]
+
+
+class Answer(NamedTuple):
+    """How many pages of a question's prefix a deputy has in RAM, and how its fetch ended."""
+
+    rid: str
+    number: int
+    pages: int
+    outcome: Outcome
+
+
 @dataclass
 class Plan(base.KVConnectorMetadata):
     """The copies of one step. `namespace` is left out of a plan that has none."""
@@ -95,6 +129,7 @@ class Plan(base.KVConnectorMetadata):
     has_forward: bool = True
     prefills: Prefills = ()
     adapters: Sequence[Use] = ()  # those that the step runs
+    orders: Orders | None = None
 
 
 @dataclass
@@ -110,9 +145,11 @@ class Acks(base.KVConnectorWorkerMetadata):
     steps: list[tuple[Prefills, float]]
     copy_page_s: float
     adapters: dict[int, bytes] = field(default_factory=dict)
+    answers: list[Answer] = field(default_factory=list)
 
     def aggregate(self, other: Acks) -> Acks:
         slowest_s = max(self.copy_page_s, other.copy_page_s)
         ours, theirs = self.adapters, other.adapters
         ran = theirs | {n: key if theirs.get(n, key) == key else NO_KEY for n, key in ours.items()}
-        return Acks(self.saves + other.saves, self.steps + other.steps, slowest_s, ran)
+        steps, answers = self.steps + other.steps, self.answers + other.answers
+        return Acks(self.saves + other.saves, steps, slowest_s, ran, answers)

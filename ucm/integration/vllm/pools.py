@@ -96,7 +96,8 @@ def describe_pools(
                 if (window := _window(kind, group, stride, offset)) == 0:
                     continue
                 name = stem + (f".{offset}" if stride > 1 else "") + stage
-                fmt = PageFormat(name, layout.part_bytes, split.total, chained=window is None)
+                parts = len(split.hosted), split.hosted.start
+                fmt = PageFormat(name, layout.part_bytes, *parts, chained=window is None)
                 pools.append(Pool(layout, fmt, split.mine, source=name))
                 tables.append(Table(fmt, number, kind, stride, offset, window))
     found = Description(pools, tables, digest(shapes))

@@ -31,9 +31,9 @@ _NAMES = {
     "kv_offloading_size",
     "config:VllmConfig": "attention_config aux_output_config cache_config compilation_config "
     "kv_transfer_config load_config lora_config model_config parallel_config speculative_config "
-    "ec_transfer_config",
+    "device_config ec_transfer_config",
     "config:KVTransferConfig": "kv_connector kv_connector_extra_config kv_role is_kv_consumer "
-    "kv_load_failure_policy",
+    "engine_id kv_connector_module_path",
     "config:ModelConfig": "attn_type dtype hf_config hf_text_config is_diffusion max_model_len "
     "is_prefix_caching_supported model model_weights multimodal_config original_max_model_len "
     "pooler_config revision served_model_name trust_remote_code using_transformers_backend(self)",
@@ -41,7 +41,7 @@ _NAMES = {
     "prefix_caching_hash_algo",
     "config:ParallelConfig": "data_parallel_index data_parallel_rank_local data_parallel_size "
     "data_parallel_size_local decode_context_parallel_size distributed_executor_backend "
-    "nnodes_within_dp prefill_context_parallel_size tensor_parallel_size",
+    "nnodes_within_dp node_rank prefill_context_parallel_size tensor_parallel_size",
     "config:LoadConfig": "download_dir load_format",
     "config:SpeculativeConfig": "draft_load_config draft_model_config",
     "config:MultiModalConfig": "mm_processor_cache_gb",
@@ -59,7 +59,8 @@ _NAMES = {
     "v1.worker.gpu_worker:Worker": "load_model(self ...) get_model(self) vllm_config",
     "model_executor.model_loader.base_loader:BaseModelLoader": "create_model(self vllm_config ...)",
     "v1.worker.gpu.attn_utils:": "get_kv_cache_layer_configs(vllm_config)",
-    "distributed.parallel_state:GroupCoordinator": "is_first_rank rank_in_group world_size",
+    "distributed.parallel_state:GroupCoordinator": "cpu_group is_first_rank rank_in_group "
+    "world_size",
     "model_executor.layers.attention:Attention": "get_attn_backend(self)",
     "v1.attention.backend:AttentionBackend": "get_name()",
     "model_executor.layers.linear:QKVParallelLinear": "total_num_kv_heads",
@@ -87,7 +88,8 @@ _NAMES = {
     "__init__(self ...) reset_encoder_cache(self)",
     "v1.executor.abstract:Executor": "collective_rpc(self method)",
     "v1.core.sched.scheduler:Scheduler": "_drain_deferred_frees(self) connector kv_cache_manager "
-    "failed_recving_kv_req_ids processed_step_seq requests sched_step_seq",
+    "failed_recving_kv_req_ids processed_step_seq requests sched_step_seq "
+    "_handle_failed_recving(self failed_req_ids) recompute_kv_load_failures",
     "v1.core.sched.output:SchedulerOutput": "kv_connector_block_state num_scheduled_tokens",
     "v1.core.sched.output:KVConnectorBlockState": "boundary_state_offloads",
     "v1.core.kv_cache_manager:KVCacheManager": "block_pool coordinator free(self request) "
@@ -118,6 +120,9 @@ _NAMES = {
     f"{_CONNECTORS}.v1.base:KVConnectorBase_V1": "_connector_metadata _kv_cache_manager "
     "_get_connector_metadata(self) _kv_transfer_config _vllm_config",
     f"{_CONNECTORS}.v1.base:KVConnectorTransferResults": "failed_recving finished_recving",
+    f"{_CONNECTORS}.factory:KVConnectorFactory": "_registry "
+    "register_connector(name module_path class_name)",
+    f"{_CONNECTORS}.v1.multi_connector:MultiConnector": "sub_connectors",
     f"{_CONNECTORS}.v1.metrics:KVConnectorStats": "data",
     "v1.outputs:KVConnectorOutput": "failed_recving finished_recving kv_connector_worker_meta",
     "v1.metrics.cache_hit_source:CacheHitSource": "DISK EXTERNAL_UNSPECIFIED HOST",

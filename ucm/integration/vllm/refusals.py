@@ -49,11 +49,6 @@ def _option_problems(config: Any) -> Iterator[str]:
     parallel, model = config.parallel_config, config.model_config
     if config.kv_transfer_config.kv_role != "kv_both":
         yield 'it both stores and restores KV. Set "kv_role": "kv_both" in --kv-transfer-config.'
-    if parallel.nnodes_within_dp > 1:
-        yield (
-            "one replica spans several hosts, and its scheduler sees the RAM tier of only one. "
-            "Keep tensor and pipeline parallelism within a host."
-        )
     if parallel.distributed_executor_backend == "external_launcher":
         yield (
             "under external_launcher every rank schedules for itself, and they could disagree on "

@@ -18,12 +18,13 @@ from vllm.v1.request import RequestStatus
 
 from ucm.integration.vllm.messages import Plan
 from ucm.integration.vllm.scheduler import Scheduler
+from ucm.integration.vllm.siblings import own_connector, own_scheduler
 
 
 @contextlib.contextmanager
 def blocks_given_back(engine: Any, preempts: bool) -> Iterator[None]:
     """`preempts` says whether the reset takes the blocks of unfinished requests too."""
-    vllm, ours = engine.scheduler, _ours(engine.scheduler.connector).ucm_scheduler
+    vllm, ours = engine.scheduler, own_scheduler(engine.scheduler.connector)
     finish_copies(engine, preempts)
     for request in filter(None, map(vllm.requests.get, ours.parked)):
         if preempts or request.is_finished():
@@ -44,7 +45,7 @@ def blocks_given_back(engine: Any, preempts: bool) -> Iterator[None]:
 
 def finish_copies(engine: Any, preempts: bool = False) -> None:
     """The saves of a step that is only half done cannot start. They go on, unless it `preempts`."""
-    scheduler: Scheduler = _ours(engine.scheduler.connector).ucm_scheduler
+    scheduler: Scheduler = own_scheduler(engine.scheduler.connector)
     if scheduler.has_copies:
         plan = Plan(saves=scheduler.saves.take(), namespace=scheduler.identity.namespace)
         unstarted = engine.model_executor.collective_rpc(_finish_in_worker, args=(plan, preempts))
@@ -52,7 +53,7 @@ def finish_copies(engine: Any, preempts: bool = False) -> None:
 
 
 def _finish_in_worker(_: Any, plan: Plan, preempts: bool) -> list[int]:
-    connector = _ours(get_kv_transfer_group())
+    connector = own_connector(get_kv_transfer_group())
     connector.ucm_worker.start_saves(plan)
     connector.ucm_worker.finish_copies()
     step = connector._connector_metadata or Plan()
@@ -61,14 +62,6 @@ def _finish_in_worker(_: Any, plan: Plan, preempts: bool) -> list[int]:
     return [save.number for save in step.saves]
 
 
-def _connectors(connector: Any) -> list[Any]:
-    return getattr(connector, "sub_connectors", [connector])
-
-
-def _ours(connector: Any) -> Any:
-    return next(each for each in _connectors(connector) if hasattr(each, "ucm_worker"))
-
-
 def _another_connector_loads(connector: Any) -> bool:
-    others = (each for each in _connectors(connector) if each is not _ours(connector))
+    others = set(getattr(connector, "sub_connectors", ())) - {own_connector(connector)}
     return any(each._kv_transfer_config.is_kv_consumer for each in others)

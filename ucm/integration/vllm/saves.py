@@ -78,6 +78,9 @@ class Saves:
         """Offers the pages that are full once the step that is being planned has run."""
         request = ticket.request
         if ticket.offered_pages is None:
+            if request.num_computed_tokens // self._page_size > ticket.restored_pages:
+                # Another connector loads during this step, and says only later if that has failed.
+                ticket.wishes = ticket.wishes._replace(store=False)
             # The store may have lost pages that the device has kept. They are stored again.
             restored = ticket.keys()[: ticket.restored_pages]
             ticket.offered_pages = self._cache.requests.stored_pages(restored) if restored else 0

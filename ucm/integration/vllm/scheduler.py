@@ -11,10 +11,11 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
-from ucm.cache.base import Cache, Claim, Outcome, Prefix, read_wishes
-from ucm.integration.vllm import compat
+from ucm.cache.base import Cache, Claim, Outcome, Prefix, Wishes, read_wishes
+from ucm.integration.vllm import compat, siblings
 from ucm.integration.vllm.adapters import NO_ADAPTER, Adapter, Use
 from ucm.integration.vllm.events import EventStream
+from ucm.integration.vllm.hosts import Hosts
 from ucm.integration.vllm.identity import Identity, NoIdentity
 from ucm.integration.vllm.messages import Acks, Load, Plan, Prefills, Table
 from ucm.integration.vllm.saves import Saves
@@ -35,8 +36,10 @@ class Scheduler:
         cache: Cache,
         identity: Identity | NoIdentity,
         events: Events,
+        deputies: int = 0,
     ) -> None:
         self.cache = cache
+        self.hosts = Hosts(deputies, cache, events.page_size)
         self.identity = identity
         self._stream = EventStream(manager, cache, tables, events.page_size)
         self.saves = Saves(manager, tables, workers, cache, identity, self._stream, events)
@@ -87,9 +90,11 @@ class Scheduler:
             request.cache_salt += mark
             request.block_hashes.clear()
             request.update_block_hashes()
-        if ticket.may_load and self.cache.requests.has_lower_tiers:
+        if _wants_hit(ticket) and self.cache.requests.has_lower_tiers:
             ticket.device_tokens = compat.device_hit_tokens(self._manager, request)
-            self.cache.requests.arrive(ticket, self._needs.missing(ticket))
+            prefix = self._needs.missing(ticket)
+            self.cache.requests.arrive(ticket, prefix)
+            self.hosts.fetch(ticket, prefix)
 
     @contained("a lookup", 0)
     def match(self, request: Any, device_tokens: int) -> int | None:
@@ -99,15 +104,15 @@ class Scheduler:
         self._running.discard(ticket.rid)
         self.identity.poll()
         prefix = self._needs.missing(ticket)
-        if not (ticket.may_load and prefix.keys):
+        if not (_wants_hit(ticket) and prefix.keys):
             return 0
         if requests.has_lower_tiers and not self._is_fetched(ticket, prefix):
             return None
-        lengths = requests.lookup(ticket, prefix)
+        lengths = self.hosts.possible(ticket, prefix, requests.lookup(ticket, prefix))
         pages = self._with_tails(ticket, lengths) if self._needs.tails else max(lengths, default=0)
-        if pages is None:
+        if pages is None or not self._is_on_every_host(ticket, pages):
             return None
-        if requests.has_windows:
+        if self._needs.has_windows:
             self._choose_resume_point(ticket, prefix, pages)
         return pages * self._page_size
 
@@ -123,6 +128,19 @@ class Scheduler:
             self._running.add(request.request_id)
         if request.num_computed_tokens == 0:  # It is not, when vLLM calls again after a load.
             self._admit(request, groups, tokens, load)
+        else:
+            self._resume(request, groups)
+
+    @contained("admitting a request", None)
+    def _resume(self, request: Any, groups: Sequence[Sequence[Any]]) -> None:
+        """The load may have been another connector's."""
+        ticket, pages = (
+            self._tickets[request.request_id],
+            request.num_computed_tokens // self._page_size,
+        )
+        ticket.restored_pages = max(ticket.restored_pages, pages)
+        if self._needs.has_gap(request, groups):
+            ticket.wishes = ticket.wishes._replace(store=False)
 
     @contained("admitting a request", None)
     def _admit(
@@ -133,11 +151,15 @@ class Scheduler:
         requests.report(ticket, ticket.device_tokens, tokens, request.num_tokens)
         on_device = ticket.keys()[: ticket.device_tokens // size]
         self._stream.expect(ticket, range(len(on_device), ticket.restored_pages))
-        requests.keep(ticket, on_device[: ticket.prompt_tokens // size])
+        kept = on_device[: ticket.prompt_tokens // size]
+        requests.keep(ticket, kept)
+        self.hosts.keep(ticket, kept)
         prefix = self._needs.missing(ticket, ticket.restored_pages)
         claim = requests.claim(ticket, prefix) if tokens else None
         requests.finish(ticket)
-        if claim is not None:
+        if claim is None:
+            self.hosts.end(load.rid)
+        else:
             self._claims[load.rid] = claim
             load.runs = self._needs.runs(request, groups, prefix)
             load.claim, load.adapter = claim.for_workers(), ticket.adapter.use(request.lora_request)
@@ -151,9 +173,11 @@ class Scheduler:
         prefills = self._step(output) or ()
         loads, self._loads = self._loads, []
         saves = self.saves.take()
-        namespace = self.identity.namespace if loads or saves else None
+        orders = self.hosts.take(self._count_requests)
+        namespace = self.identity.namespace if loads or saves or orders else None
         scheduled = output.num_scheduled_tokens
-        return Plan(loads, saves, namespace, bool(scheduled), prefills, self._adapters(scheduled))
+        adapters = self._adapters(scheduled)
+        return Plan(loads, saves, namespace, bool(scheduled), prefills, adapters, orders)
 
     def _adapters(self, rids: Iterable[str]) -> list[Use]:
         if not self._sole_adapters:
@@ -195,6 +219,7 @@ class Scheduler:
 
     @contained("reading the workers' reports", None)
     def acknowledge(self, acks: Acks) -> None:
+        self.hosts.hear(acks.answers, acks.steps)
         self.saves.acknowledge(acks.saves)
         self.identity.on_step(acks.adapters)
         self.cache.requests.copied(acks.copy_page_s)
@@ -203,22 +228,25 @@ class Scheduler:
 
     @contained("ending a load", None)
     def end_loads(self, ended: Iterable[str], failed: Iterable[str]) -> None:
-        for rid in failed:
+        for rid in self._loading.intersection(failed):
             if (ticket := self._tickets.get(rid)) is not None:
                 ticket.may_load = False  # The same pages would be offered, and fail, for ever.
         for rid in ended:
             self._loading.discard(rid)
             if (claim := self._claims.pop(rid, None)) is not None:
                 claim.release()
+                self.hosts.end(rid, claim.prefix)
 
     @contained("ending a request", None)
-    def finish(self, request: Any) -> None:
+    def finish(self, request: Any) -> Wishes | None:
         self._running.discard(request.request_id)
         self._parked.discard(request.request_id)
+        self.hosts.end(request.request_id)
         if (ticket := self._tickets.pop(request.request_id, None)) is not None:
             self.cache.requests.finish(ticket)
             if request.status != RequestStatus.FINISHED_ERROR:
                 self.saves.at_end(ticket)
+        return ticket.wishes if ticket else None
 
     def _count_requests(self) -> tuple[int, int]:
         return len(self._tickets) - len(self._running), len(self._running)
@@ -230,6 +258,12 @@ class Scheduler:
             ticket.are_tails_fetched = False
             requests.fetch(ticket, prefix)
         return requests.hurry(ticket) is not Outcome.PENDING
+
+    def _is_on_every_host(self, ticket: VllmTicket, pages: int) -> bool:
+        if not (pages and self.hosts.deputies):
+            return True
+        end = ticket.device_tokens // self._page_size + pages
+        return self.hosts.all_have(ticket, self._needs.missing(ticket, end))
 
     def _choose_resume_point(self, ticket: VllmTicket, prefix: Prefix, hit_pages: int) -> None:
         """vLLM keeps a window or a state at one point that we may choose, and then so do we."""
@@ -257,3 +291,7 @@ class Scheduler:
             return 0
         is_pinned = end - first in requests.lookup(ticket, self._needs.missing(ticket, end))
         return end - first if is_pinned else 0
+
+
+def _wants_hit(ticket: VllmTicket) -> bool:
+    return ticket.may_load and not siblings.is_prefilled_elsewhere(ticket.request)

@@ -61,6 +61,7 @@ class Needs:
         self._tables = tables
         self._page_size = page_size
         self._windows = {t.format.pool: t.window for t in tables if t.window is not None}
+        self.has_windows = bool(self._windows)
         self.tails = [table for table in tables if table.has_tail]
 
     def missing(self, ticket: VllmTicket, end: int | None = None) -> Prefix:
@@ -100,6 +101,20 @@ class Needs:
                 manager = self._managers[table.group]
                 manager.remove_skipped_blocks(request.request_id, request.num_tokens)
         return [self._run(table, groups[table.group], prefix) for table in self._tables]
+
+    def has_gap(self, request: Any, groups: Sequence[Sequence[Any]]) -> bool:
+        """Whether the next token reads a block that the request lacks, and so gets wrong KV.
+
+        vLLM computes the last token of a prompt from a prefill server again, with the blocks of
+        the window after it.
+        """
+        for table in self._tables:
+            if table.kind in ("window", "chunk"):
+                manager = self._managers[table.group]
+                first = manager.get_num_skipped_tokens(request.num_computed_tokens)
+                if groups[table.group][first // manager.block_size].is_null:
+                    return True
+        return False
 
     def _run(self, table: Table, blocks: Sequence[Any], prefix: Prefix) -> Run:
         first = prefix.device_tokens // self._page_size

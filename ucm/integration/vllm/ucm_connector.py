@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 import atexit
-import socket
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.v1.core.sched import scheduler as vllm_scheduler
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from ucm.cache.base import no_cache, open_scheduler_side, read_wishes
 from ucm.config import Settings
-from ucm.identity.namespace import merge_ranks
+from ucm.identity.namespace import digest, merge_ranks
+from ucm.integration.patching import wrap
 from ucm.integration.plugin import Refusal, refuse_original_ucm
-from ucm.integration.vllm import engine_calls, refusals
+from ucm.integration.vllm import engine_calls, refusals, siblings
+from ucm.integration.vllm.hosts import this_host
 from ucm.integration.vllm.identity import Identity, NoIdentity
-from ucm.integration.vllm.messages import Acks, Handshake, Plan
+from ucm.integration.vllm.messages import Acks, Handshake, Plan, formats_of
 from ucm.integration.vllm.metrics import Exporter, Recorder, Stats
 from ucm.integration.vllm.pools import page_size
 from ucm.integration.vllm.scheduler import Scheduler
-from ucm.integration.vllm.worker import Worker
+from ucm.integration.vllm.worker import Worker, engine_facts
 from ucm.logger import init_logger
 from ucm.ranks import Ranks
 from ucm.store import StoreError
-from ucm.telemetry.config_line import EngineFacts
 from ucm.telemetry.events import Events
 from ucm.telemetry.faults import contained
 from ucm.telemetry.trace import Prompt, TraceWriter, open_trace
@@ -41,8 +43,6 @@ class UCMConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         refuse_original_ucm()
         self._settings = refusals.checked_settings(vllm_config)
-        # vLLM's default answers a failed load with an error to the client.
-        vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
         self._recorder = Recorder(str(vllm_config.model_config.served_model_name), role.name)
         self._has_shaken_hands = False
         self._trace: TraceWriter | None = None
@@ -76,6 +76,7 @@ class UCMConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         size = page_size(manager.kv_cache_config)
         self._trace = open_trace(settings, Ranks(), size, config.model_config.model)
         engine_calls.install()
+        wrap(vllm_scheduler.Scheduler, "_handle_failed_recving", siblings.recompute_ours)
         self._end_before_the_store()
 
     def on_new_request(self, request: Any) -> None:
@@ -115,16 +116,18 @@ class UCMConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             if output.kv_connector_worker_meta:
                 scheduler.acknowledge(output.kv_connector_worker_meta)
 
-    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
+    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, Any]:
         """Never delays the free: for a request aborted in mid-load, that would stop the engine."""
         if self._trace:
             _trace_end(self._trace, request)
-        if self.ucm_scheduler:
-            self.ucm_scheduler.finish(request)
-        return False, None
+        wishes = self.ucm_scheduler.finish(request) if self.ucm_scheduler else None
+        return False, wishes and siblings.wishes_to_hand_over(request, wishes)
+
+    request_finished = request_finished_all_groups  # beside a connector that knows only one group
 
     def has_pending_push_work(self) -> bool:
-        return self.ucm_scheduler is not None and self.ucm_scheduler.has_copies
+        scheduler = self.ucm_scheduler
+        return scheduler is not None and (scheduler.has_copies or scheduler.hosts.has_orders)
 
     def has_pending_block_frees(self) -> bool:
         return self.ucm_scheduler is not None and self.ucm_scheduler.saves.will_free_blocks
@@ -181,24 +184,29 @@ class UCMConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return Exporter(*args)
 
 
+# A `MultiConnector` finds the class of each connector's statistics by this name.
+if siblings.CONNECTOR not in KVConnectorFactory._registry:
+    KVConnectorFactory.register_connector(siblings.CONNECTOR, __name__, siblings.CONNECTOR)
+
+
 def open_scheduler(
     config: Any, manager: Any, settings: Settings, workers: Sequence[Handshake], recorder: Recorder
 ) -> Scheduler | None:
     """Once every worker has reported, or it stops vLLM with one reason. None if ucm only traces."""
     for worker in workers:
         if not isinstance(worker, Handshake):
-            raise Refusal("it must be vLLM's only KV connector. Do not list it in MultiConnector.")
+            raise Refusal("the connector around it hides its workers. Use vLLM's MultiConnector.")
         if worker.refusal:
             raise Refusal(worker.refusal)
-        if worker.host != socket.gethostname():
-            raise Refusal(
-                f"a worker runs on {worker.host} and its scheduler on {socket.gethostname()}, "
-                "so they cannot share a RAM tier. Keep each replica within one host."
-            )
+    if workers[0].host != this_host(config):
+        raise Refusal(
+            f"the first worker runs on {workers[0].host} and its scheduler on {this_host(config)}, "
+            "so they cannot share a RAM tier. Start vLLM on a host that has some of its GPUs."
+        )
     if settings.only_traces:
         return None
     parallel = config.parallel_config
-    replicas = getattr(config.kv_transfer_config, "ucm_replicas", parallel.data_parallel_size_local)
+    replicas = getattr(config.device_config, "ucm_replicas", parallel.data_parallel_size_local)
     ranks = Ranks(
         dp_rank=parallel.data_parallel_index,
         is_first_on_host=not parallel.data_parallel_rank_local,
@@ -220,26 +228,19 @@ def open_scheduler(
 def _open(
     config: Any, manager: Any, settings: Settings, workers: Sequence[Handshake], events: Events
 ) -> Scheduler:
-    # The tiers of a hit are counted in the first pool, which must therefore not be a window.
-    tables = dict.fromkeys(table for worker in workers for table in worker.tables)
-    ordered = sorted(tables, key=lambda table: table.window is not None)
+    tables = {table.format.pool: table for worker in workers for table in worker.tables}
+    ordered = sorted(tables.values(), key=lambda table: table.window is not None)
     ingredients = merge_ranks([worker.ingredients for worker in workers])
     ingredients["page_size"] = str(events.page_size)
+    if len(checkpoints := dict.fromkeys(w.checkpoint for w in workers if w.checkpoint)) > 1:
+        ingredients["files_of_hosts"] = digest(list(checkpoints))  # Each host's weights count.
     identity = Identity(config, settings, manager.block_pool, ingredients)
-    formats, paths = [table.format for table in ordered], [worker.path for worker in workers]
+    formats = formats_of(t for w in workers if w.host == workers[0].host for t in w.tables)
+    paths = [worker.path for worker in workers]
     cache = open_scheduler_side(settings, formats, lambda: identity.namespace, events, paths)
-    blocks_tokens = manager.kv_cache_config.num_blocks * events.page_size
-    cache.start(
-        EngineFacts(
-            name="vllm",
-            version=refusals.installed_version(),
-            device_tokens=config.cache_config.kv_cache_size_tokens or blocks_tokens,
-            load_mode="async",
-            staging="background",
-            page_size_advice="--block-size 16 or more",
-        )
-    )
-    return Scheduler(manager, ordered, len(workers), cache, identity, events)
+    cache.start(engine_facts(config, manager.kv_cache_config))
+    deputies = sum(worker.is_deputy for worker in workers)
+    return Scheduler(manager, ordered, len(workers), cache, identity, events, deputies)
 
 
 @contained("tracing a request", None)

@@ -5,9 +5,9 @@ No call waits for the GPU or for a layer, so vLLM keeps its full CUDA graphs and
 
 from __future__ import annotations
 
-import socket
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -22,19 +22,33 @@ from ucm.cache.base import (
     RequestLoad,
     Topology,
     no_cache,
+    open_scheduler_side,
     open_worker_side,
 )
 from ucm.config import Settings
 from ucm.identity import Namespace
 from ucm.identity.memo import memo_folder
 from ucm.integration.step_timer import StepTimer
+from ucm.integration.vllm import refusals
 from ucm.integration.vllm.adapters import HeldAdapters
-from ucm.integration.vllm.messages import Acks, Handshake, Load, Plan, Prefills, Run, Save
+from ucm.integration.vllm.hosts import Deputy, Place, find_place, this_host
+from ucm.integration.vllm.identity import checkpoint_here
+from ucm.integration.vllm.messages import (
+    Acks,
+    Handshake,
+    Load,
+    Plan,
+    Prefills,
+    Run,
+    Save,
+    formats_of,
+)
 from ucm.integration.vllm.metrics import Recorder
 from ucm.integration.vllm.pools import UnsupportedCache, describe_pools, model_heads, page_size
 from ucm.ranks import Ranks
 from ucm.store import StoreError
 from ucm.store.usage import holds_pages_with
+from ucm.telemetry.config_line import EngineFacts
 from ucm.telemetry.events import Events
 from ucm.telemetry.faults import contained
 from ucm.transfer import TransferError
@@ -51,10 +65,12 @@ class Worker:
         self._cache_config = cache_config
         self._settings = settings
         self._recorder = recorder
-        self.handshake = Handshake(socket.gethostname())
+        self.handshake = Handshake(this_host(config))
         self.cache = no_cache(Events(Ranks(), 1))
         self.adapters = HeldAdapters(config.lora_config)
         self._ran: dict[int, bytes] = {}  # the adapters of this step
+        self._place = Place()
+        self._deputy: Deputy | None = None
         self._pools: dict[str, Pool] = {}
         self._namespace: Namespace | None = None
         self._loads: dict[str, BatchLoad] = {}
@@ -67,7 +83,7 @@ class Worker:
         """What goes wrong goes into the handshake, so that the scheduler says it once."""
         if self._settings.only_traces:
             return
-        report = self.handshake
+        report, self._place = self.handshake, find_place(self._config)
         try:
             self._open(tensors)
         except UnsupportedCache as error:
@@ -80,12 +96,13 @@ class Worker:
     def _open(self, tensors: Mapping[str, torch.Tensor]) -> None:
         tp, pp, report = get_tp_group(), get_pp_group(), self.handshake
         stage = f"@{pp.rank_in_group}of{pp.world_size}" if pp.world_size > 1 else ""
-        topology = Topology(tp.rank_in_group, tp.world_size)
+        topology = Topology(tp.rank_in_group, tp.world_size, self._place.tp_ranks)
         layers = self._config.compilation_config.static_forward_context
         describe = partial(describe_pools, self._cache_config, tensors, topology, stage=stage)
         found = describe(model_heads(layers))
         released = describe(model_heads(layers, as_in_0_2=True))
-        if released.shapes != found.shapes:  # It takes more room, but its pages must still hit.
+        # It takes more room, but its pages must still hit. Hosts could not agree on that.
+        if released.shapes != found.shapes and not self._place.spans_hosts:
             options = self._settings.store_options(to_inspect=True)
             found = released if holds_pages_with(options, "shapes", released.shapes) else found
         self._pools = {pool.name: pool for pool in found.pools}
@@ -109,10 +126,30 @@ class Worker:
         report.path = self.cache.copies.path
         if ranks.is_designated:
             self._timer = StepTimer(found.pools[0].layout.device, pp.world_size)
+        if self._place.is_deputy:
+            self._open_deputy(ranks)
+        if self._place.is_deputy or (self._place.spans_hosts and ranks.is_designated):
+            report.checkpoint = checkpoint_here(self._config, self._settings)
+
+    def _open_deputy(self, ranks: Ranks) -> None:
+        report, is_first = self.handshake, self._place.is_first_on_host
+        ranks = replace(ranks, is_first_in_replica_on_host=True, is_first_on_host=is_first)
+        events = Events(ranks, page_size(self._cache_config), self._recorder.metrics(ranks))
+        cache = open_scheduler_side(
+            self._settings,
+            formats_of(report.tables),
+            lambda: self._namespace,
+            events,
+            [report.path],
+        )
+        self._deputy, report.is_deputy = Deputy(cache), True
+        cache.start(engine_facts(self._config, self._cache_config))
 
     def start_loads(self, plan: Plan) -> None:
         self._adopt_namespace(plan)
         self._ran |= self.adapters.check(plan.adapters)
+        if self._deputy and plan.orders:
+            self._deputy.receive(plan.orders)
         for load in plan.loads:
             request = self._prepare(load) or RequestLoad(load.rid, failure="pages_lost")
             self._loads[load.rid] = self.cache.copies.load([request])
@@ -145,9 +182,10 @@ class Worker:
     def acks(self) -> Acks | None:
         saves, steps = self.ended_saves(), (self._timer and self._timer.take()) or []
         ran, self._ran = self._ran, {}
-        if not (saves or steps or ran):
+        answers = self._deputy.step() if self._deputy else []
+        if not (saves or steps or ran or answers):
             return None
-        return Acks(saves, steps, self.cache.copies.path.page_s, ran)
+        return Acks(saves, steps, self.cache.copies.path.page_s, ran, answers)
 
     def finish_copies(self) -> None:
         """Then no block is read or written. The next step reports the loads."""
@@ -159,6 +197,8 @@ class Worker:
         for batch in self._loads.values():
             batch.copy.finish()
         self.ended_loads()
+        if self._deputy:
+            self._deputy.cache.close()
         self.cache.close()
 
     def _finish_brief_loads(self) -> None:
@@ -170,14 +210,17 @@ class Worker:
                 batch.copy.finish()
 
     def _adopt_namespace(self, plan: Plan) -> None:
-        if (plan.loads or plan.saves) and plan.namespace != self._namespace:
+        if (plan.loads or plan.saves or plan.orders) and plan.namespace != self._namespace:
             self._namespace = plan.namespace
 
     @contained("preparing a load", None)
     def _prepare(self, load: Load) -> RequestLoad | None:
         if load.claim is None or (load.adapter and not self.adapters.would_run(load.adapter)):
             return None
-        return self.cache.copies.prepare(load.claim, self._page_runs(load.runs))
+        request = self.cache.copies.prepare(load.claim, self._page_runs(load.runs))
+        if request and request.hit and self._place.is_away:  # The claim is of the scheduler's host.
+            request.tiers = request.hit.tiers()
+        return request
 
     @contained("an offload", None)
     def _runs_to_save(self, save: Save) -> list[PageRun]:
@@ -190,3 +233,15 @@ class Worker:
             for run in runs
             if run.blocks and run.pool in self._pools
         ]
+
+
+def engine_facts(config: Any, cache_config: Any) -> EngineFacts:
+    blocks_tokens = cache_config.num_blocks * page_size(cache_config)
+    return EngineFacts(
+        name="vllm",
+        version=refusals.installed_version(),
+        device_tokens=config.cache_config.kv_cache_size_tokens or blocks_tokens,
+        load_mode="async",
+        staging="background",
+        page_size_advice="--block-size 16 or more",
+    )
