@@ -110,3 +110,9 @@ def test_ram_pages_are_announced_as_the_device_s_and_outlast_its_reset(settings)
         assert not any(
             type(event).__name__ == "AllBlocksCleared" for event in engine.manager.take_events()
         )
+
+
+@pytest.mark.parametrize("is_async", [True, False])
+def test_what_another_connector_loads_is_stored_only_if_it_cannot_fail_later(is_async, settings):
+    with Engine([group("full", heads())], settings) as engine:
+        assert bool(engine.saves_after_a_sibling(TOKENS, is_async)) == is_async

@@ -165,6 +165,18 @@ class Engine:
             rank.worker.cache.copies.drain()
             self.scheduler.saves.acknowledge(rank.worker.ended_saves())
 
+    def saves_after_a_sibling(self, tokens, is_async):
+        """The saves of a prompt's last step, if another connector loads all its whole pages."""
+        request, loaded = self._arrive(tokens), len(tokens) // self.page_size * self.page_size
+        rest = len(tokens) - loaded
+        self.scheduler.match(request, 0)
+        self.manager.allocate_slots(request, rest, num_external_computed_tokens=loaded)
+        self.scheduler.admit(request, self._tables(request), 0)
+        request.num_computed_tokens = loaded
+        if is_async:  # vLLM asks again once the load has succeeded.
+            self.scheduler.admit(request, self._tables(request), 0)
+        return self._plan({request.request_id: rest}).saves
+
     def plan_load(self, *prompts):
         """The plan of a step that admits these prompts' hits and computes nothing."""
         for tokens in prompts:

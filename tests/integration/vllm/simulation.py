@@ -200,6 +200,10 @@ class Simulation:
                 held = {column: min(end, (column + 1) * size) for column in columns}
             # Block 0 is vLLM's null block, which nothing is written to.
             self._write(number, {table[c]: turn.digest(n) for c, n in held.items() if table[c]})
+        for number, states in (getattr(step, "mamba_prefill_checkpoints", None) or {}).items():
+            if rid in states:  # The prefill kernel writes one state from inside its chunk.
+                tokens, block = states[rid]
+                self._write(number, {block: turn.digest(start + tokens)})
         return turn.text[max(start + 1, turn.known_tokens) : end + 1]
 
     def _states(self, number, rid, start, end):
@@ -210,9 +214,9 @@ class Simulation:
         if start >= self._turns[rid].known_tokens and start < last * size:
             held[last - 1] = last * size  # Accepted drafts have crossed into a new block.
         manager = self.scheduler.kv_cache_manager.coordinator.single_type_managers[number]
-        tokens, column = manager._checkpoints.get(rid, (0, 0))
+        tokens, column = getattr(manager, "_checkpoints", {}).get(rid, (0, 0))  # before 0.36
         if start < tokens < end:
-            held[column] = tokens  # The prefill kernel writes one state from inside its chunk.
+            held[column] = tokens
         return held
 
     def _write(self, number, digests):

@@ -134,10 +134,8 @@ class Scheduler:
     @contained("admitting a request", None)
     def _resume(self, request: Any, groups: Sequence[Sequence[Any]]) -> None:
         """The load may have been another connector's."""
-        ticket, pages = (
-            self._tickets[request.request_id],
-            request.num_computed_tokens // self._page_size,
-        )
+        ticket = self._tickets[request.request_id]
+        pages = request.num_computed_tokens // self._page_size
         ticket.restored_pages = max(ticket.restored_pages, pages)
         if self._needs.has_gap(request, groups):
             ticket.wishes = ticket.wishes._replace(store=False)
