@@ -11,7 +11,7 @@ from vllm.v1.request import Request
 
 from tests.integration.vllm.check_layouts import settings as settings
 from ucm.integration.plugin import Refusal
-from ucm.integration.vllm import identity, refusals, siblings
+from ucm.integration.vllm import compat, identity, refusals, siblings
 
 
 def configured(model="LONG_ROPE_MODEL", **options):
@@ -97,6 +97,10 @@ def several(*connectors):
 @pytest.mark.parametrize("fields", [NIXL, several(NIXL), several(UCM, NIXL)])
 def test_ucm_joins_another_connector_last_and_leaves_it_as_it_is(fields, monkeypatch):
     monkeypatch.setenv("ENABLE_UCM_PATCH", "1")
+    if compat.BEFORE_0_35:
+        with pytest.raises(Refusal, match=r"install vLLM 0\.35 or newer"):
+            beside(fields)
+        return
     config = beside(fields | {"engine_id": "first"}, "VISION_MODEL")
     outer = config.kv_transfer_config
     nixl, ucm = outer.kv_connector_extra_config["connectors"]

@@ -118,7 +118,7 @@ _NAMES = {
     f"{_CONNECTORS}.v1.base:": "KVConnectorHandshakeMetadata KVConnectorMetadata SupportsHMA "
     "KVConnectorWorkerMetadata",
     f"{_CONNECTORS}.v1.base:KVConnectorBase_V1": "_connector_metadata _kv_cache_manager "
-    "_get_connector_metadata(self) _kv_transfer_config _vllm_config",
+    "_get_connector_metadata(self) _vllm_config",
     f"{_CONNECTORS}.v1.base:KVConnectorTransferResults": "failed_recving finished_recving",
     f"{_CONNECTORS}.factory:KVConnectorFactory": "_registry "
     "register_connector(name module_path class_name)",

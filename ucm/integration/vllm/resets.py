@@ -63,5 +63,4 @@ def _finish_in_worker(_: Any, plan: Plan, preempts: bool) -> list[int]:
 
 
 def _another_connector_loads(connector: Any) -> bool:
-    others = set(getattr(connector, "sub_connectors", ())) - {own_connector(connector)}
-    return any(each._kv_transfer_config.is_kv_consumer for each in others)
+    return any(each.has_unordered_loads for each in getattr(connector, "sub_connectors", ()))
