@@ -127,7 +127,8 @@ def on_behalf_of(tree: Any, req: Any, tokens: int) -> contextlib.AbstractContext
 def serve(tree: Any, meter: Meter, ids: array[int], hits: bool) -> Counter[str]:
     """One request, until its offloads have ended. Without ucm, a hit is a prefill in one chunk."""
     meter.totals = Counter()
-    req = Req(uuid.uuid4().hex, "", ids + array("q", [1]), SamplingParams())
+    params = SamplingParams(custom_params={"ucm": {"store": True}})
+    req = Req(uuid.uuid4().hex, "", ids + array("q", [1]), params)
     admit(tree, meter, req)
     assert req.host_hit_length == (TOKENS if hits and tree.linker else 0)
     chunk_tokens = TOKENS if hits else CHUNK_TOKENS

@@ -155,7 +155,8 @@ class Engine:
     def request(self, ids, rid=None):
         """SGLang never matches a prompt's last token, so one is added to `ids`."""
         ids = array("q", [*ids, 1])
-        return Req(rid or uuid.uuid4().hex, "", ids, SamplingParams(), vocab_size=2**31)
+        params = SamplingParams(custom_params={"ucm": {"store": True}})
+        return Req(rid or uuid.uuid4().hex, "", ids, params, vocab_size=2**31)
 
     def enqueue(self, ids, rid=None):
         req = self.request(ids, rid)

@@ -283,8 +283,8 @@ def report_match(
 ) -> None:
     """Only a request's first match counts. Later ones follow a retraction, or a full batch."""
     if events.reports_matches:
-        tenant = ticket.wishes.label.tenant
-        match = Match(ticket.rid, ticket.prompt_tokens, device_tokens, hit_tokens, tenant)
+        tenant, store = ticket.wishes.label.tenant, ticket.wishes.store
+        match = Match(ticket.rid, ticket.prompt_tokens, device_tokens, hit_tokens, tenant, store)
         if not ticket.is_reported:
             events.matched(match._replace(miss=miss(match)))
         elif events.logs_lookups:

@@ -29,6 +29,7 @@ class Match(NamedTuple):
     hbm_tokens: int
     external_tokens: int
     tenant: int = DEFAULT_TENANT
+    store: bool = True  # as the request wished
     miss: str = "complete"  # why the hit ends there: one of MISS_REASONS
 
 
@@ -71,7 +72,8 @@ class Events:
         if match.rid.startswith(self._unreported):
             return
         fields, tenant = self._match_fields(match), tenant_name(match.tenant, self.tenant_key)
-        quick_info(logger, f"[CacheMatch] {fields} tenant={tenant} miss={match.miss}")
+        store = "true" if match.store else "false"
+        quick_info(logger, f"[CacheMatch] {fields} tenant={tenant} miss={match.miss} store={store}")
         if self.metrics is not None:
             self.metrics.matched(match.prompt_tokens, match.hbm_tokens, match.external_tokens)
             self.metrics.missed(match.miss)

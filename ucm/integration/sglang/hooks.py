@@ -132,6 +132,16 @@ _EVERY_VERSION = (
     Patch(f"{_LINKERS}:UnifiedCacheLinker.offload", "self transfers session_id"),
     Patch(f"{_LINKERS}:_PendingOffload", "lock_node_id lock_params publish_node_ids"),
 
+    # Wishes and salts
+    Patch("starlette.routing:Router.__call__", "self scope", "ucm.integration.routes:serve"),
+    _always(f"{_SRT}.managers.tokenizer_manager:TokenizerManager._create_tokenized_object",
+            "self obj", "wishes:stamp"),
+    _always(f"{_SRT}.managers.multi_tokenizer_mixin:write_to_shared_memory", "obj name",
+            "wishes:brief_tokenizers"),
+    _always(f"{_REQ}.__init__", "self rid origin_input_text origin_input_ids sampling_params",
+            "wishes:make_request"),
+    _always(f"{_REQ}.build_rebootstrap_payload", "self", "wishes:ask_prefill_again"),
+
     # Windows and recurrent state
     _linked(f"{_BATCH}._mamba_radix_cache_v2_req_prepare_for_extend", "self req",
             "resume_points.track_state"),

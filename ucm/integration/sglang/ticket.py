@@ -10,6 +10,7 @@ from typing import Any
 from ucm.cache import base as cache
 from ucm.integration.patching import Original
 from ucm.integration.sglang import media
+from ucm.integration.sglang.wishes import wishes_of
 from ucm.telemetry.trace import Prompt
 
 # SGLang 1.0 takes every token id from this one up for the placeholder of an image.
@@ -66,12 +67,10 @@ def ticket_of(req: Any) -> SglangTicket:
     """The first call reads the request's wishes, and counts as its arrival."""
     ticket: SglangTicket | None = getattr(req, "ucm_ticket", None)
     if ticket is None:
-        # SGLang 1.0 mixes a request's images into `cache_salt`, and keeps the client's own apart.
-        salt = getattr(req, "_user_cache_salt", req.cache_salt)
         req.ucm_ticket = ticket = SglangTicket(
             rid=req.rid,
             prompt_tokens=len(req.origin_input_ids),
-            wishes=cache.read_wishes(req.sampling_params.custom_params, salt),
+            wishes=wishes_of(req),
         )
         if not media.is_named(req):
             ticket.is_named, ticket.wishes = False, ticket.wishes._replace(store=False)

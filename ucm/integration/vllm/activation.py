@@ -50,6 +50,13 @@ def _patch_vllm() -> None:
     wrap(VllmConfig, "_verify_kv_transfer_compat", _as_without_ucm)
     when_imported(_FRONT_END, media.install, lambda: True)
     when_imported(_WORKER, _patch_worker, lambda: True)
+    when_imported("vllm.v1.engine.output_processor", _patch_requests, lambda: True)
+
+
+def _patch_requests() -> None:
+    from ucm.integration.vllm import wishes
+
+    wishes.install()
 
 
 def _as_without_ucm(original: Callable[[Any], None], config: Any) -> None:

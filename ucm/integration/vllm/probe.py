@@ -52,7 +52,9 @@ _NAMES = {
     # The front end
     "renderers.base:BaseRenderer": "_process_multimodal(self prompt mm_data mm_uuids ...)",
     "v1.engine.input_processor:InputProcessor": "process_inputs(self ...)",
-    "v1.engine:EngineCoreRequest": "mm_features trace_headers",
+    "v1.engine.output_processor:OutputProcessor": "add_request(self request ...)",
+    "v1.engine:EngineCoreRequest": "cache_salt mm_features sampling_params trace_headers",
+    "sampling_params:SamplingParams": "extra_args",
     # The workers
     "lora.worker_manager:": "get_adapter_absolute_path(lora_path)",
     "lora.worker_manager:WorkerLoRAManager": "_load_adapter(self lora_request) list_adapters(self)",

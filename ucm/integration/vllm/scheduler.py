@@ -11,7 +11,7 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
-from ucm.cache.base import Cache, Claim, Outcome, Prefix, Wishes, read_wishes
+from ucm.cache.base import Cache, Claim, Outcome, Prefix, Wishes
 from ucm.integration.vllm import compat, siblings
 from ucm.integration.vllm.adapters import NO_ADAPTER, Adapter, Use
 from ucm.integration.vllm.events import EventStream
@@ -20,6 +20,7 @@ from ucm.integration.vllm.identity import Identity, NoIdentity
 from ucm.integration.vllm.messages import Acks, Load, Plan, Prefills, Table
 from ucm.integration.vllm.saves import Saves
 from ucm.integration.vllm.tickets import Needs, VllmTicket
+from ucm.integration.vllm.wishes import wishes_of
 from ucm.store import TierCounts
 from ucm.telemetry.events import Events
 from ucm.telemetry.faults import contained
@@ -74,7 +75,7 @@ class Scheduler:
         ticket = self._tickets[request.request_id] = VllmTicket(
             rid=request.request_id,
             prompt_tokens=request.num_prompt_tokens,
-            wishes=read_wishes(request.kv_transfer_params, request.cache_salt),
+            wishes=wishes_of(request),
             may_expire=False,
             request=request,
             adapter=self.identity.adapter_of(request),

@@ -11,7 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.core.sched import scheduler as vllm_scheduler
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from ucm.cache.base import no_cache, open_scheduler_side, read_wishes
+from ucm.cache.base import no_cache, open_scheduler_side
 from ucm.config import Settings
 from ucm.identity.namespace import digest, merge_ranks
 from ucm.integration.patching import wrap
@@ -23,6 +23,7 @@ from ucm.integration.vllm.messages import Acks, Handshake, Plan, formats_of
 from ucm.integration.vllm.metrics import Exporter, Recorder, Stats
 from ucm.integration.vllm.pools import page_size
 from ucm.integration.vllm.scheduler import Scheduler
+from ucm.integration.vllm.wishes import wishes_of
 from ucm.integration.vllm.worker import Worker, engine_facts
 from ucm.logger import init_logger
 from ucm.ranks import Ranks
@@ -259,6 +260,6 @@ def _prompt_of(request: Any) -> Prompt:
     adapter = request.lora_request and request.lora_request.lora_name
     # All images have the same tokens. Later ones are left out, or a new one would hide all before.
     first_image = [feature.identifier for feature in request.mm_features[:1]]
-    wishes = read_wishes(request.kv_transfer_params, request.cache_salt)
+    wishes = wishes_of(request)
     scope = request.cache_salt, adapter, first_image
     return Prompt(request.prompt_token_ids or (), scope, wishes.store)

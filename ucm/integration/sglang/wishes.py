@@ -1,0 +1,57 @@
+"""The way of a request's wishes and salt from SGLang's tokenizer to its scheduler.
+
+The stamp travels in `custom_params`, which requests for embeddings have too.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ucm.cache.base import Wishes
+from ucm.integration import routes
+from ucm.integration.patching import Original
+from ucm.integration.sglang.activation import activate
+
+_STAMP = "ucm_stamp"
+
+
+def stamp(original: Original, manager: Any, request: Any, *args: Any, **named: Any) -> Any:
+    tokenized = original(manager, request, *args, **named)
+    params, salt = tokenized.sampling_params, getattr(tokenized, "cache_salt", None)
+    stamped = routes.stamp({"custom_params": params.custom_params}, salt)
+    params.custom_params = {**(params.custom_params or {}), _STAMP: stamped}
+    return tokenized
+
+
+def make_request(original: Original, req: Any, *args: Any, **named: Any) -> None:
+    """Restores a salt that the route has dropped, which keeps tenants apart on the GPU too."""
+    params = named.get("sampling_params") or args[3]
+    stamped = (params.custom_params or {}).get(_STAMP)
+    if isinstance(stamped, dict) and stamped.get("salt") and not named.get("cache_salt"):
+        named["cache_salt"] = str(stamped["salt"])
+    original(req, *args, **named)
+
+
+def wishes_of(req: Any) -> Wishes:
+    params = req.sampling_params.custom_params or {}
+    # SGLang 1.0 mixes a request's images into `cache_salt`, and keeps the client's own apart.
+    salt = getattr(req, "_user_cache_salt", req.cache_salt)
+    return routes.wishes_of(params.get(_STAMP), params, salt)
+
+
+def ask_prefill_again(original: Original, req: Any) -> dict[str, Any]:
+    """A decode server sends a retracted request back to its prefill server as a new one."""
+    body = original(req)
+    body["sampling_params"]["custom_params"] = {"ucm": {"store": wishes_of(req).store}}
+    return body
+
+
+class _Activation:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return activate, ()
+
+
+def brief_tokenizers(original: Original, briefing: tuple[Any, ...], name: str) -> Any:
+    """Tokenizer workers of 0.5.23 load no plugin, but each unpickles this before it serves."""
+    *arguments, scheduler_info = briefing
+    return original((*arguments, scheduler_info | {"ucm": _Activation()}), name)
