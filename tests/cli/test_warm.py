@@ -1,7 +1,10 @@
 """`ucm warm`'s files and requests. tests/e2e/test_tenants.py runs it against a real server."""
 
+import gzip
 import json
+import os
 import threading
+import tracemalloc
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -85,3 +88,36 @@ def test_a_bad_file_is_refused_before_the_server_is_asked(host, tmp_path, conten
     (tmp_path / "prompts").write_bytes(content)
     url = f"127.0.0.1:{free_port()}"
     assert cause in host.run("warm", "--url", url, str(tmp_path / "prompts"), status=2).stderr
+
+
+@pytest.mark.parametrize("is_pipe", [False, True])
+def test_memory_does_not_grow_with_the_file(host, tmp_path, server, is_pipe):
+    class Forgetful(list):
+        def append(self, request):
+            super().append(len(request[1]["prompt"]))
+
+    server.engine, server.received, path = "vllm", Forgetful(), tmp_path / "prompts"
+    content = gzip.compress(json.dumps({"prompt": "word " * 80_000}).encode() + b"\n") * 120
+    if is_pipe:
+        os.mkfifo(path)
+        threading.Thread(target=path.write_bytes, args=[content], daemon=True).start()
+    else:
+        path.write_bytes(content)
+    host.run("warm", "--help")  # Imports are not counted.
+    tracemalloc.start()
+    try:
+        result = host.json(
+            "warm", f"--url=127.0.0.1:{server.server_port}", "--parallel=1", str(path)
+        )
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert result["prompts"] == 120 and server.received == [400_000] * 120
+    assert peak_bytes < 16 << 20
+
+
+def test_a_lack_of_memory_is_not_blamed_on_the_file(host, tmp_path, monkeypatch):
+    monkeypatch.setattr(gzip.GzipFile, "read1", lambda *_: bytes(1 << 62))
+    (tmp_path / "prompts").write_bytes(gzip.compress(b"{}"))
+    said = host.run("warm", "--url=127.0.0.1:1", str(tmp_path / "prompts"), status=1).stderr
+    assert "not enough memory" in said

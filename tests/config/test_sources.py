@@ -152,6 +152,12 @@ def test_the_originals_no_cap_does_not_turn_the_tier_off(read):
     assert "posix_capacity_gb=0" in settings.warnings[0]
 
 
+def test_a_key_of_the_originals_mooncake_store_is_no_typo(read):
+    settings = read(yaml=ORIGINAL.replace("posix_io_engine: aio", "share_buffer_capacity_gb: 64"))
+    assert settings.host_size == 2 * GIB
+    assert "share_buffer_capacity_gb" in settings.warnings[0]
+
+
 def test_the_store_gets_every_setting(read, tmp_path):
     extra = {"host_size": "2g", "disk_size": "3g", "disk_path": "/a", "disk_write_budget": "4g"}
     extra |= {"remote_url": "file:///b", "remote_size": "5g", "io_direct": False, "io_threads": 6}

@@ -67,15 +67,15 @@ def read_chunks(path: str, on_read: Callable[[int], None] = lambda _size: None) 
 
 def whole_lines(chunks: Iterable[bytes], longest_bytes: int) -> Iterator[bytes]:
     """Regroups chunks into whole lines. Only a line longer than `longest_bytes` is ever split."""
-    rest = b""
+    rest = bytearray()
     for chunk in chunks:
         # A final carriage return waits, in case a line feed follows.
         end = chunk.rfind(b"\n") + 1 or chunk.rfind(b"\r", 0, -1) + 1
         if end or len(rest) > longest_bytes:
-            yield rest + chunk[:end]
-            rest = b""
+            lines, rest = b"".join((rest, chunk[:end])), bytearray()
+            yield lines
         rest += chunk[end:]
-    yield rest
+    yield bytes(rest)
 
 
 def _decompressed(path: str, on_read: Callable[[int], None]) -> Iterator[bytes]:
@@ -90,6 +90,8 @@ def _decompressed(path: str, on_read: Callable[[int], None]) -> Iterator[bytes]:
         try:
             # `read` would drop what it had gathered when it met the damage.
             yield from iter(lambda: unpacked.read1(CHUNK_BYTES), b"")
+        except MemoryError:
+            raise
         except Exception as error:  # Each format's library has an error type of its own.
             raise DamagedArchive(f"{name} is cut short or damaged ({error}).") from error
 

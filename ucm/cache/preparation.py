@@ -24,7 +24,7 @@ SLOW_TO_CREATE_BYTES = 256 * MIB
 
 def create_tier_in_background(settings: Settings) -> None:
     """Call it on every rank before the weights load. A store that opens meanwhile waits for it."""
-    if settings.host_size >= SLOW_TO_CREATE_BYTES:
+    if settings.host_size >= SLOW_TO_CREATE_BYTES and not settings.host_size_awaits_engine:
         threading.Thread(target=_create, args=(settings,), name="ucm-create", daemon=True).start()
 
 

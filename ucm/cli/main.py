@@ -91,6 +91,8 @@ def _as_message(error: Exception) -> click.ClickException | None:
     if isinstance(error, OSError):
         named = error.filename is not None and error.strerror
         return Failure(f"{error.filename}: {error.strerror}" if named else str(error))
+    if isinstance(error, MemoryError):
+        return Failure("There is not enough memory. Give it more, or split the input.")
     if isinstance(error, ImportError):
         return Failure(f"{error}. Install what is missing, or install ucm-linker again.")
     return None

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import json
+import os
+import tempfile
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
@@ -10,7 +14,15 @@ from typing import Any
 
 import click
 
-from ucm.analysis.inputs import BadJson, InputError, Position, display_name, read_chunks, read_items
+from ucm.analysis.inputs import (
+    CHUNK_BYTES,
+    BadJson,
+    InputError,
+    Position,
+    display_name,
+    read_chunks,
+    read_items,
+)
 from ucm.cli import common
 from ucm.cli.common import count
 from ucm.cli.engines import Client, Connection, Refused, connect
@@ -68,10 +80,12 @@ def command(
     `chat_template_kwargs` or an adapter's `model`, are passed on.
 
     The whole file is checked before anything is sent, and the server generates one token for each
-    line. If it refuses a line, the rest is still sent and the exit status is 1.
+    line. If it refuses a line, the rest is still sent and the exit status is 1. Meanwhile, input
+    from a pipe waits in TMPDIR.
     """
     connection = Connection(url, timeout, api_key)
-    prompts = dict(_read(file))
+    chunks, chunks_again = _twice(file)
+    prompts = sum(1 for _ in _read(file, chunks))
     if not prompts:
         raise InputError(f"{display_name(file)} holds no prompt. {_EXAMPLE}")
     client = connect(connection)
@@ -89,20 +103,38 @@ def command(
                 raise
             return refusal
 
-    tokens, refused = 0, {}
+    sent, tokens, refused = 0, 0, {}
     with common.progress("Storing prompts") as update, ThreadPoolExecutor(parallel) as pool:
-        answers = zip(prompts, pool.map(send, prompts.values()), strict=True)
+        asked = ((at, pool.submit(send, prompt)) for at, prompt in _read(file, chunks_again))
         try:
-            for done, (position, answer) in enumerate(answers, start=1):
-                if isinstance(answer, Refused):
+            waiting = deque(itertools.islice(asked, 4 * parallel))
+            while waiting:
+                position, future = waiting.popleft()
+                if isinstance(answer := future.result(), Refused):
                     refused[position] = answer.message
                 else:
                     tokens += answer
-                update(done, len(prompts))
+                update(sent := sent + 1, prompts)
+                waiting.extend(itertools.islice(asked, 1))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-    _show(len(prompts) - len(refused), tokens, refused, as_json)
+    _show(sent - len(refused), tokens, refused, as_json)
     click.get_current_context().exit(1 if refused else 0)
+
+
+def _twice(path: str) -> tuple[Iterator[bytes], Iterator[bytes]]:
+    """The content, to be checked and then to be sent. A pipe's waits in a file without a name."""
+    if path != "-" and os.path.isfile(path):
+        return read_chunks(path), read_chunks(path)
+    spool = click.get_current_context().with_resource(tempfile.TemporaryFile())  # noqa: SIM115
+
+    def first() -> Iterator[bytes]:
+        for chunk in read_chunks(path):
+            spool.write(chunk)
+            yield chunk
+        spool.seek(0)
+
+    return first(), iter(lambda: spool.read(CHUNK_BYTES), b"")
 
 
 def _require_ucm(client: Client) -> None:
@@ -117,10 +149,10 @@ def _require_ucm(client: Client) -> None:
         )
 
 
-def _read(path: str) -> Iterator[tuple[Position, dict[str, Any]]]:
+def _read(path: str, chunks: Iterator[bytes]) -> Iterator[tuple[Position, dict[str, Any]]]:
     name = display_name(path)
     try:
-        for position, item in read_items(read_chunks(path), may_be_cut=False):
+        for position, item in read_items(chunks, may_be_cut=False):
             try:
                 yield position, _request(item)
             except ValueError as error:

@@ -15,11 +15,13 @@ from ucm.config.sources import MAX_PROBLEMS_SHOWN, Given, Layer
 from ucm.config.values import Percentage, SettingsError
 from ucm.logger import configure, init_logger
 from ucm.store import folders
-from ucm.units import GIB, format_size
+from ucm.units import GIB, MIB, format_size
 
 logger = init_logger(__name__)
 
-MAX_DEFAULT_DISK_BYTES = 100 * GIB
+# The SSD also holds the pages that are in RAM, so it adds hits only by being larger.
+_DISK_TO_RAM = 4
+_LEAST_WANTED_DISK_BYTES = 100 * GIB
 _MAX_SECRET_FILE_BYTES = 1 << 20
 
 
@@ -97,12 +99,15 @@ def _resolved(given: dict[str, Given], ignored: list[str], environ: Mapping[str,
             f"{size.spelling} ({size.source}): the RAM tier cannot be off, since every hit passes "
             "through it. Give a size, as in 64GiB, or set UCM_TRACE_PATH to only trace requests."
         )
-    disk = _disk_tier(chosen.get("disk_size"), chosen.get("disk_path"), environ)
+    disk = _disk_tier(chosen.get("disk_size"), chosen.get("disk_path"), environ, host.size_bytes)
     warnings = [disk.warning] if disk.warning else []
     if ignored:
         warnings.append(f"These settings of the original UCM have no effect: {', '.join(ignored)}.")
     found = {"host_size": host.size_bytes, "disk_size": disk.size.size_bytes}
     fields: dict[str, Any] = {**dict(choices), **found, "disk_path": disk.paths}
+    if (budget := choices.disk_write_budget) is None:
+        budget = machine.space_of(disk.paths).total_bytes
+    fields["disk_write_budget"] = budget or None
     said_by = {name: given[name].source if name in given else "default" for name in NAMES}
     return Settings.model_construct(
         **fields,
@@ -150,29 +155,36 @@ def _host_size(size: Given | None, path: Path) -> _Size:
         default = _Size(
             room_bytes // 2, f"default: half of a {format_size(room_bytes)} file system"
         )
-    # The tier may have been sized under a higher memory limit than this container has.
     remembered_bytes = folders.remembered_host_size(path) or 0
-    return _at_least(default, remembered_bytes if remembered_bytes < memory_bytes else None)
+    held_bytes = remembered_bytes if folders.has_host_tier(path) else 0
+    # The other half is for all that the engine and its neighbours have yet to allocate.
+    available_bytes = machine.available_memory_bytes() + held_bytes
+    if (wanted := _at_least(default, remembered_bytes)).size_bytes <= available_bytes // 2:
+        return wanted
+    # A tier that exists costs no more memory, and keeps its size as free memory comes and goes.
+    if 0 < held_bytes < memory_bytes:
+        return _Size(held_bytes, "default: remembered by the store")
+    half = _Size(max(available_bytes // 2, MIB), "default: half of the available memory")
+    return min(default, half, key=lambda each: each.size_bytes)
 
 
-def _disk_tier(size: Given | None, paths: Given | None, environ: Mapping[str, str]) -> _DiskChoice:
+def _disk_tier(
+    size: Given | None, paths: Given | None, environ: Mapping[str, str], host_bytes: int
+) -> _DiskChoice:
     if size is not None and size.value == 0:
         return _DiskChoice(paths.value if paths else (), _Size(0, size.source))
     if paths is None:
-        return _default_disk_tier(size, environ)
+        return _default_disk_tier(size, environ, host_bytes)
     if not paths.value:
         return _DiskChoice((), _Size(0, f"{paths.source}: {paths.spelling} is off"))
     for folder in paths.value:
         _refuse_network_folder(folder, paths)
-    return _sized_disk_tier(size, paths.value)
-
-
-def _sized_disk_tier(size: Given | None, paths: tuple[Path, ...]) -> _DiskChoice:
-    found = _disk_size(size, paths)
-    if found.size_bytes:
-        return _DiskChoice(paths, found)
-    advice = "Free some, or set UCM_DISK_PATH to another folder."
-    return _DiskChoice(paths, found, f"The SSD tier is off: {paths[0]} has no free space. {advice}")
+    found = _disk_size(size, paths.value, host_bytes)
+    problem = (
+        f"The SSD tier is off: {paths.value[0]} has no free space, or less than the 15% that ucm "
+        "leaves on a root file system. Free some, or set UCM_DISK_PATH to another folder."
+    )
+    return _DiskChoice(paths.value, found, None if found.size_bytes else problem)
 
 
 def _refuse_network_folder(folder: Path, paths: Given) -> None:
@@ -185,32 +197,43 @@ def _refuse_network_folder(folder: Path, paths: Given) -> None:
         )
 
 
-def _disk_size(size: Given | None, paths: tuple[Path, ...]) -> _Size:
+def _disk_size(size: Given | None, paths: tuple[Path, ...], host_bytes: int) -> _Size:
     space = machine.space_of(paths)
     if size is not None:
         return _chosen(size, space.total_bytes)
     if resized_bytes := folders.resized_disk_size(paths):
         return _Size(resized_bytes, "default: set by ucm resize")
-    source = f"default: a quarter of {format_size(space.free_bytes)} free"
-    default = _Size(space.free_bytes // 4, source)
-    if default.size_bytes >= MAX_DEFAULT_DISK_BYTES:
-        default = _Size(MAX_DEFAULT_DISK_BYTES, "default")
+    default = _Size(space.free_bytes // 2, f"default: half of {format_size(space.free_bytes)} free")
+    if default.size_bytes >= (wanted := max(_DISK_TO_RAM * host_bytes, _LEAST_WANTED_DISK_BYTES)):
+        default = _Size(wanted, "default")
     return _at_least(default, folders.remembered_disk_size(paths))
 
 
-def _default_disk_tier(size: Given | None, environ: Mapping[str, str]) -> _DiskChoice:
+def _default_disk_tier(
+    size: Given | None, environ: Mapping[str, str], host_bytes: int
+) -> _DiskChoice:
+    """A tier that exists stays on wherever it can work, so its pages hit and can be cleared."""
     folder = _default_disk_folder(environ)
     if folder is None:
         cause = "this user has no home folder"
-    elif unfit := _why_unfit(folder):
-        cause = f"its default folder {folder} {unfit}"
     else:
-        return _sized_disk_tier(size, (folder,))
+        found, unfit = _disk_size(size, (folder,), host_bytes), _why_unfit(folder)
+        if not (unfit or folders.remembered_disk_size([folder])):
+            if machine.is_in_memory(folder):
+                unfit = "is in memory (tmpfs)"
+            elif size is None and found.size_bytes <= host_bytes:
+                unfit = (
+                    f"has room for only {format_size(found.size_bytes)}, which would wear the "
+                    f"drive and add no hits to a RAM tier of {format_size(host_bytes)}"
+                )
+        if not unfit:
+            return _DiskChoice((folder,), found)
+        cause = f"its default folder {folder} {unfit}"
     return _DiskChoice(
         (),
         _Size(0, "default: no usable folder"),
-        f"The SSD tier is off: {cause}. Set UCM_DISK_PATH to a folder on a local disk, "
-        "or UCM_DISK_SIZE=0 to run without an SSD tier.",
+        f"The SSD tier is off: {cause}. Set UCM_DISK_PATH to a folder on a local drive, as in "
+        "UCM_DISK_PATH=/nvme/kv, or UCM_DISK_SIZE=0 to run without an SSD tier.",
     )
 
 

@@ -11,11 +11,15 @@ from pathlib import Path, PurePosixPath
 from ucm.store import folders
 
 PROC_SELF = Path("/proc/self")
+MEMINFO = Path("/proc/meminfo")
 MEMORY_FILE_SYSTEMS = frozenset({"tmpfs", "ramfs"})
 CONTAINER_LAYERS = frozenset({"overlay", "overlayfs", "aufs", "fuse.fuse-overlayfs"})
 
 # memory.high is a limit too: the kernel cannot reclaim tmpfs pages, so it throttles the group.
 _LIMIT_FILES = {"cgroup2": ("memory.max", "memory.high"), "cgroup": ("memory.limit_in_bytes",)}
+_USAGE_FILES = {"cgroup2": "memory.current", "cgroup": "memory.usage_in_bytes"}
+# The page cache, which the kernel drops before it kills. Files on tmpfs are not part of it.
+_RECLAIMABLE = {"cgroup2": "(?:in)?active_file", "cgroup": "total_(?:in)?active_file"}
 
 
 def physical_memory_bytes() -> int:
@@ -24,10 +28,18 @@ def physical_memory_bytes() -> int:
 
 def memory_limit_bytes() -> int:
     """The least of the machine's memory and the limits of our cgroup and all its ancestors."""
-    return min([physical_memory_bytes(), *_cgroup_limits()])
+    return min([physical_memory_bytes(), *(limit for limit, _ in _cgroup_limits())])
 
 
-def _cgroup_limits() -> Iterator[int]:
+def available_memory_bytes() -> int:
+    """How much more this process could take now, before the machine or a cgroup runs out."""
+    free = [kib << 10 for kib in _numbers(MEMINFO, r"MemAvailable:\s*", " kB")]
+    left = [limit - used for limit, used in _cgroup_limits()]
+    return max(min([physical_memory_bytes(), *free, *left]), 0)
+
+
+def _cgroup_limits() -> Iterator[tuple[int, int]]:
+    """Each limit, and how much of it is in use."""
     groups = _own_groups()
     for kind, root, mount_point in _memory_mounts():
         if kind not in groups:
@@ -38,12 +50,18 @@ def _cgroup_limits() -> Iterator[int]:
         relative = group.relative_to(root) if inside else PurePosixPath()
         for level in (relative, *relative.parents):
             folder = mount_point / level
-            for name in _LIMIT_FILES[kind]:
-                yield from (int(line) for line in _lines(folder / name) if line.isdigit())
-            if kind == "cgroup":  # Version 1 also reports the limits of unmounted ancestors.
-                for line in _lines(folder / "memory.stat"):
-                    if match := re.fullmatch(r"hierarchical_memory_limit (\d+)", line):
-                        yield int(match[1])
+            stat = folder / "memory.stat"
+            limits = [limit for name in _LIMIT_FILES[kind] for limit in _numbers(folder / name)]
+            # Version 1 also reports the limits of unmounted ancestors.
+            limits += _numbers(stat, "hierarchical_memory_limit ")
+            used = sum(_numbers(folder / _USAGE_FILES[kind]))
+            used -= sum(_numbers(stat, f"{_RECLAIMABLE[kind]} "))
+            yield from ((limit, used) for limit in limits)
+
+
+def _numbers(path: Path, before: str = "", after: str = "") -> list[int]:
+    found = (re.fullmatch(rf"{before}(\d+){after}", line) for line in _lines(path))
+    return [int(match[1]) for match in found if match]
 
 
 def _own_groups() -> dict[str, PurePosixPath]:
@@ -82,7 +100,7 @@ def _lines(path: Path) -> list[str]:
 @dataclass(frozen=True)
 class Space:
     total_bytes: int
-    free_bytes: int
+    free_bytes: int  # without the share that ucm leaves free on the root file system
 
 
 def existing_ancestor(path: Path) -> Path:
@@ -101,7 +119,7 @@ def space_of(paths: Iterable[Path]) -> Space:
             continue  # the store says what is wrong with a folder when it opens it
     return Space(
         total_bytes=sum(found.f_blocks * found.f_frsize for found in by_device.values()),
-        free_bytes=sum(found.f_bavail * found.f_frsize for found in by_device.values()),
+        free_bytes=sum(map(folders.usable_bytes, by_device.values())),
     )
 
 

@@ -25,7 +25,7 @@ class Choices(BaseModel):
     host_path: Annotated[Path, Read(values.path)] = Path("/dev/shm")
     disk_size: Annotated[int | Percentage | None, Read(or_auto(values.tier_size))] = None
     disk_path: Annotated[tuple[Path, ...] | None, Read(or_auto(values.paths))] = None
-    disk_write_budget: Annotated[int | None, Read(or_off(values.write_budget))] = None
+    disk_write_budget: Annotated[int | None, Read(or_auto(values.write_budget))] = None
     io_direct: Annotated[bool, Read(values.switch)] = True
     io_threads: Annotated[int, Read(whole(1, 256))] = 16
     remote_url: Annotated[str | None, Read(or_off(values.remote_url)), Field(repr=False)] = None
@@ -75,7 +75,7 @@ class Settings(Choices):
     """The settings in effect on this machine; made by `load_settings`.
 
     Sizes are bytes for the whole host. `disk_size` is 0 when the SSD tier is off. `host_size` is 0
-    when ucm only traces.
+    when ucm only traces. `disk_write_budget` is None when it is off.
     """
 
     host_size: int
@@ -93,6 +93,13 @@ class Settings(Choices):
     @property
     def only_traces(self) -> bool:
         return self.host_size == 0
+
+    @property
+    def host_size_awaits_engine(self) -> bool:
+        """A container's limit may be meant for the engine alone. Its default RAM tier is then what
+        the settings give when they are read again, after the model has loaded."""
+        is_limited = machine.memory_limit_bytes() < machine.physical_memory_bytes()
+        return is_limited and "host_size" in self.defaulted
 
     def stage_timeout_s(self, tokens: int) -> float:
         """How long a request may wait for `tokens` tokens from the SSD or the remote tier."""
@@ -148,4 +155,7 @@ class Settings(Choices):
             keep_share=self.keep_share,
             tenant_share=self.tenant_share,
             secret=self.secret,
+            available_memory=machine.available_memory_bytes
+            if "host_size" in self.defaulted
+            else None,
         )

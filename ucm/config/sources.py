@@ -75,6 +75,8 @@ _CONNECTOR_KEYS = {
     "posix_capacity_gb": "disk_size",
     "io_direct": "io_direct",
 }
+# Keys of the original's other stores, which would be taken for misspellings of those above.
+_LOOKALIKE_KEYS = ("share_buffer_capacity_gb",)
 _KEYS_WITH_EFFECT = (*NAMES, *_SECTIONS, *_CONNECTOR_KEYS)
 
 
@@ -253,6 +255,8 @@ def _read_store_key(layer: Layer, key: str, value: object, source: str) -> None:
         _read_capacity(layer, key, value, source)
     elif key in _CONNECTOR_KEYS:
         layer.add(_CONNECTOR_KEYS[key], value, key, source)
+    elif key in _LOOKALIKE_KEYS:
+        layer.ignored.append(key)
     elif (guess := nearest(key, _CONNECTOR_KEYS, cutoff=0.85)) or key in NAMES:
         _refuse_key(layer, key, source, guess)
     else:

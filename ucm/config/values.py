@@ -191,6 +191,9 @@ def positive_size(value: object) -> int:
 
 
 def write_budget(value: object) -> int:
+    """0 stands for `off`."""
+    if _is_off(value):
+        return 0
     size_bytes = size(value)
     if size_bytes == 0:
         raise ValueError(

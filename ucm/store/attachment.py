@@ -25,6 +25,8 @@ from ucm.store.folders import (
     file_system_type,
     locked,
     note_number,
+    tag_as_cache,
+    usable_bytes,
 )
 from ucm.store.geometry import plan_disk, plan_disk_upkeep
 from ucm.store.options import ALIGNMENT, PageFormat, StoreError, StoreOptions
@@ -57,6 +59,8 @@ def open_folders(paths: Sequence[Path], *, create: bool) -> list[Folder]:
             folder = Folder.current(path, create=create, version=PAGE_VERSION)
             status = os.fstat(folder.fd)
             folders[status.st_dev, status.st_ino] = folder
+        if create:
+            tag_as_cache(path)
     return [folders[identity] for identity in sorted(folders)]
 
 
@@ -68,7 +72,7 @@ def folder_limits(folders: Sequence[Folder]) -> list[int]:
     for number, folder in enumerate(folders):
         status = os.fstatvfs(folder.fd)
         margin = min(status.f_blocks * status.f_frsize // 64, 256 << 20)
-        free = max(folder.free_bytes() - margin, 0) if status.f_blocks else 1 << 50
+        free = max(usable_bytes(status) - margin, 0) if status.f_blocks else 1 << 50
         limits[number] += free // devices.count(devices[number])
     return limits
 

@@ -46,7 +46,6 @@ _DROP_WARNING_INTERVAL_S = 60.0
 _DROP_CAUSES = {
     "too_slow": "new pages arrive faster than the SSD takes them",
     "no_room": "every page that they could replace is in use or kept",
-    "budget": "UCM_DISK_WRITE_BUDGET is spent",
     "killed": "the process that had queued them was killed",
 }
 
@@ -247,7 +246,8 @@ class DiskTier:
         if is_short and not self._is_short_of_space and table.owner == 0:
             logger.warning_limit(
                 "The SSD tier's file system has room for only %s of its %s, so the tier stays "
-                "that small. Free some space, or lower UCM_DISK_SIZE",
+                "that small. It leaves 15%% of a root file system free. Free some space, lower "
+                "UCM_DISK_SIZE, or set UCM_DISK_PATH to another drive",
                 format_size(room_bytes),
                 format_size(table.capacity_bytes),
             )
@@ -265,7 +265,12 @@ class DiskTier:
     def _warn_of_drops(self, table: _core.Table) -> None:
         """Reports the pages that did not reach the SSD, unless another process has."""
         for reason, pages in table.take_unreported().items():
-            if reason in _DROP_CAUSES:
+            if reason == "budget":  # A busy host is always at its budget.
+                logger.warning_once(
+                    "Some pages are not written to the SSD tier, because they come faster than "
+                    "UCM_DISK_WRITE_BUDGET allows. Those that are hit go first (reason=budget)"
+                )
+            elif reason in _DROP_CAUSES:
                 self._next_drop_warning_at = time.monotonic() + _DROP_WARNING_INTERVAL_S
                 logger.warning(
                     "%d pages were not written to the SSD tier, because %s (reason=%s)",

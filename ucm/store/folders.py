@@ -54,6 +54,26 @@ def file_system_type(path: Path) -> str:
     return found
 
 
+def usable_bytes(status: os.statvfs_result) -> int:
+    """The free space, less 15% of the root file system: Kubernetes evicts pods when it has less.
+
+    That file system is known by its size, since a container sees it as an overlay and as volumes.
+    """
+    root = os.statvfs("/")
+    is_root = status.f_blocks * status.f_frsize == root.f_blocks * root.f_frsize
+    return (
+        max(status.f_bavail - (status.f_blocks * 15 // 100 if is_root else 0), 0) * status.f_frsize
+    )
+
+
+def tag_as_cache(base: Path) -> None:
+    """Tells backup programs to leave this user's subfolder of `base` out."""
+    with contextlib.suppress(OSError), Folder.root(base) as root:
+        if not root.has("CACHEDIR.TAG"):
+            with open(root.open("CACHEDIR.TAG", os.O_WRONLY | os.O_CREAT), "wb") as tag:
+                tag.write(b"Signature: 8a477f597d28d172789f06886806bc55\n")
+
+
 def private_root(base: Path) -> Path:
     """This user's subfolder of `base`. Each format version has a folder inside it."""
     return base / f"ucm-{os.geteuid()}"
@@ -224,6 +244,13 @@ def remembered_host_size(path: Path) -> int | None:
     """The cap that the host tier under `path` was made with."""
     size = _remembered([path], "host_size", FORMAT_VERSION)
     return size or _remembered([path], "host_size", PAGE_VERSION)
+
+
+def has_host_tier(path: Path) -> bool:
+    """Whether a RAM tier of any format is holding its memory. Its note outlives it."""
+    with contextlib.suppress(OSError):
+        return any(private_root(path).glob(f"v*/{PAGES}"))
+    return False
 
 
 def remembered_disk_size(paths: Iterable[Path]) -> int | None:

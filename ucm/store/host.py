@@ -48,7 +48,7 @@ def prepare_host(options: StoreOptions) -> bool:
         if _existing_geometry(folder) or _core.Table.in_use(folder.fd, INDEX):
             return False
         folder.remove(NEW_INDEX, NEW_PAGES)
-        _create(folder, planned, None)
+        _create(folder, options, planned, None)
         return True
 
 
@@ -86,7 +86,7 @@ def open_host(
             if not _is_empty(host):
                 return host
             del host
-        return _create(folder, planned, found)
+        return _create(folder, options, planned, found)
 
 
 def existing_folder(options: StoreOptions) -> Folder | None:
@@ -150,7 +150,9 @@ def _serves_as_well(
     )
 
 
-def _create(folder: Folder, planned: _core.Geometry, old: _core.Geometry | None) -> _core.HostTier:
+def _create(
+    folder: Folder, options: StoreOptions, planned: _core.Geometry, old: _core.Geometry | None
+) -> _core.HostTier:
     if old is None:
         folder.remove(INDEX, PAGES)
     # A file system with no size of its own reports no blocks at all.
@@ -158,22 +160,29 @@ def _create(folder: Folder, planned: _core.Geometry, old: _core.Geometry | None)
     if os.fstatvfs(folder.fd).f_blocks and room < planned.pages_bytes + planned.index_bytes:
         raise _no_room(folder, planned, room)
     try:
-        host = _build(folder, planned, keep_pages=old is not None)
+        host = _build(folder, options, planned, keep_pages=old is not None)
     except OSError as error:
         folder.remove(NEW_INDEX, NEW_PAGES)
         if error.errno not in (errno.ENOSPC, errno.ENOMEM, errno.EDQUOT):
             raise
+        if old is None and error.errno == errno.ENOMEM:
+            raise StoreError(
+                f"memory ran short while a RAM tier of {format_size(planned.capacity_bytes)} was "
+                "being reserved; start again, or set a smaller UCM_HOST_SIZE"
+            ) from error
         if old is None:
             raise _no_room(folder, planned, room) from error
         host = None
     if host is None:  # no room for both at once; by now nothing maps the old one
-        return _create(folder, planned, None)
+        return _create(folder, options, planned, None)
     folder.rename(NEW_PAGES, PAGES)
     folder.rename(NEW_INDEX, INDEX)
     return host
 
 
-def _build(folder: Folder, planned: _core.Geometry, keep_pages: bool) -> _core.HostTier:
+def _build(
+    folder: Folder, options: StoreOptions, planned: _core.Geometry, keep_pages: bool
+) -> _core.HostTier:
     previous = _core.HostTier(folder.fd, INDEX, PAGES) if keep_pages else None
     reserved_bytes = 0
     folder.remove(INDEX)
@@ -191,7 +200,7 @@ def _build(folder: Folder, planned: _core.Geometry, keep_pages: bool) -> _core.H
     if previous:
         host.absorb(previous)
         del previous
-    _reserve(host, reserved_bytes)
+    _reserve(host, options, reserved_bytes)
     folder.write_note(host_size=planned.capacity_bytes)
     return host
 
@@ -204,12 +213,15 @@ def _nodes_with_cpus() -> list[int]:
     return [node for span in spans for node in range(int(span[0]), int(span[-1]) + 1)]
 
 
-def _reserve(host: _core.HostTier, reserved_bytes: int) -> None:
+def _reserve(host: _core.HostTier, options: StoreOptions, reserved_bytes: int) -> None:
     """Reserves all but the first `reserved_bytes`, which have memory already. Raises OSError."""
     size_bytes = host.table.geometry.pages_bytes
     progress = Progress(logger, "Creating the RAM tier", size_bytes)
     for begin in range(reserved_bytes, size_bytes, _STEP_BYTES):
         end = min(begin + _STEP_BYTES, size_bytes)
+        # Pods that start together have all counted on the same free memory.
+        if options.available_memory and options.available_memory() < end - begin + size_bytes // 2:
+            raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
         host.reserve_memory(begin, end)
         progress.update(end)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -53,6 +53,8 @@ class StoreOptions:
     tenant_share: float | None = None  # of each local tier; tenants above it give way first
     remote_size_is_default: bool = False
     secret: str | None = field(default=None, repr=False)  # the fleet's, or "none" for plain pages
+    # If given, it is asked while the RAM tier is created, which stops before memory runs out.
+    available_memory: Callable[[], int] | None = field(default=None, repr=False)
 
     @property
     def rules(self) -> tuple[int, float, float]:
