@@ -1,7 +1,8 @@
 add_library(ucm_store STATIC
   format.cpp hash.cpp hash_avx2.cpp inspect.cpp local_tiers.cpp watch.cpp
   os/clock.cpp os/files.cpp os/workers.cpp
-  index/eraser.cpp index/index.cpp index/retention.cpp index/room.cpp index/slabs.cpp index/table.cpp
+  index/eraser.cpp index/index.cpp index/retention.cpp index/room.cpp index/shrink.cpp
+  index/slabs.cpp index/table.cpp
   host/host.cpp host/pages.cpp host/pin_budget.cpp host/upgrade.cpp
   disk/disk.cpp disk/held_pages.cpp disk/staging.cpp disk/survey.cpp disk/upkeep.cpp
   disk/write_behind.cpp)

@@ -212,6 +212,15 @@ def _empty(run, host, tiers):
         admin.clear(host.options, tiers, wait_s=0)
 
 
+@action(1.5)
+def resize(run):
+    """Pages move between a host's files. Its servers finish that, amid whatever comes next."""
+    host, mib = run.rng.choice(run.fleet.hosts), run.rng.choice([1, 2, 8])
+    run.note(f"the SSD tier of {host} is resized to {mib} MiB")
+    with _stalls_end_meanwhile(run):
+        admin.resize(host.options, mib << 20, wait_s=0)
+
+
 @action(4)
 def pass_minutes(run):
     _pass_time(run, 120)

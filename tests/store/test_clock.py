@@ -1,5 +1,6 @@
 """Everything that depends on an age follows the clock that tests set, in every process."""
 
+import itertools
 import subprocess
 import sys
 import time
@@ -49,15 +50,15 @@ def test_clears_go_by_it(open_store, clock):
     assert put(shelf, KEYS, label=Label(asked_at=clock.now()))
 
 
-def test_the_write_budget_comes_back_by_it(open_store, clock):
-    store = open_store(disk_write_budget=10 * FORMAT.slot_bytes)
-
-    def pages_on_ssd_after(name):
-        assert put(store.shelf("model", FORMAT), chain(name, 5)) and store.flush(20)
-        return store.stats()["disk"].pages
-
-    assert pages_on_ssd_after("first") == 5
-    clock.advance(23 * 3600)
-    assert pages_on_ssd_after("second") == 5
-    clock.advance(2 * 3600)
-    assert pages_on_ssd_after("third") == 10
+def test_the_write_budget_is_spread_over_the_day(open_store, clock):
+    clock.set(clock.now() // 3600 * 3600 + 3600)
+    store = open_store(disk_write_budget=120 * FORMAT.slot_bytes)
+    totals = []
+    for hour in range(60):  # Far more pages come than may be written, and none is ever hit.
+        assert put(store.shelf("model", FORMAT), chain(hour, 20)) and store.flush(20)
+        totals.append(store.stats()["disk"].pages)
+        clock.advance(3600)
+    assert totals[:25] == list(range(10, 60, 2))
+    days = [late - early for early, late in zip(totals, totals[24:], strict=False)]
+    assert min(days) >= 48 and max(days) <= 60
+    assert min(late - early for early, late in itertools.pairwise(totals)) >= 2

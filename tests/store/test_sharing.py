@@ -217,8 +217,9 @@ def test_a_miss_is_explained_by_what_the_ssd_remembers(open_store, host):
     assert namespaces.differences(ours, other.ingredients) == ["weights"]
 
 
-def test_the_write_budget_is_kept_for_pages_that_return(open_store, host):
-    budget, keys = 20 * FORMAT.slot_bytes, chain("a", 30)
+def test_the_write_budget_is_kept_for_pages_that_return(open_store, host, clock):
+    clock.set(clock.now() // 3600 * 3600 + 3600)
+    budget, keys = 120 * FORMAT.slot_bytes, chain("a", 30)
 
     def on_disk():
         assert store.flush(20)

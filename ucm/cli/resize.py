@@ -25,8 +25,9 @@ from ucm.units import MIB, format_size
 def command(disk_size: int | values.Percentage, as_json: bool) -> None:
     """Change the SSD tier's cap, safely beside running servers.
 
-    They go on serving and use the new cap at once, as far as their index has room. To get under a
-    smaller cap, the files that were used longest ago are deleted, and those with kept pages last.
+    They go on serving and use the new cap at once, as far as their index has room. A smaller cap
+    evicts the ends of prefixes first and kept pages last, and moves the rest into fewer files. If
+    you interrupt that, a server finishes it.
     If you set UCM_DISK_SIZE, change that too, or it applies again once all servers have stopped.
 
     The RAM tier cannot be resized while a server uses it: restart the servers with a new
@@ -41,7 +42,7 @@ def command(disk_size: int | values.Percentage, as_json: bool) -> None:
             "--disk-size must be 1MiB or more. To do without the SSD tier, run `ucm clear --tier "
             "disk` and restart the servers with UCM_DISK_SIZE=0."
         )
-    with common.progress("Deleting pages") as update:
+    with common.progress("Shrinking the tier") as update:
         done = admin.resize(settings.store_options(to_inspect=True), disk_size, progress=update)
     if 0 < total_bytes < disk_size:
         click.echo(

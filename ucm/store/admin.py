@@ -173,8 +173,15 @@ def _resize(
         for folder in attachment.folders:
             with locked(folder):
                 folder.write_note(disk_size=disk_size, resized_to=disk_size)
-        dropped = eraser.resize(planned)
-        in_use = erase_hidden(eraser, wait_s, progress)
+        eraser.resize(planned)
+
+    def step(budget_s: float) -> int:
+        time.sleep(2 * POLL_S)  # Moving pages takes long, so deletions get their turn in between.
+        with eraser_of(attachment.tier) as eraser:
+            return eraser.shrink(budget_s)
+
+    in_use = erase_hidden(step, wait_s, progress)
+    dropped = max(before["pages"] - table.numbers()["pages"], 0)
     previous = before["capacity_bytes"] or noted_bytes or 0
     return Resized(previous, disk_size, dropped, in_use, index_limit)
 

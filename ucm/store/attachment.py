@@ -33,6 +33,7 @@ from ucm.store.options import ALIGNMENT, PageFormat, StoreError, StoreOptions
 from ucm.store.tiers import TierError
 
 _ATTACHED_BYTE = 1
+_SHRINKING_AT_START_S = 5.0  # Upkeep does the rest, while the server serves.
 _SLAB_FILES = (".slab", ".records", ".labels")
 _INDEX_NAME = re.compile(r"disk-[0-9a-f]{16}\.index")
 
@@ -139,7 +140,7 @@ class DiskAttachment:
             host = _core.Table.peek(self._host_folder.fd, INDEX)
             geometry = plan_disk(options, size, len(self.folders), formats, survey.pages, host)
         else:
-            geometry = plan_disk_upkeep(len(self.folders), survey.pages)
+            geometry = plan_disk_upkeep(len(self.folders), max(survey.slots, survey.pages))
         name = f"disk-{secrets.token_hex(8)}.index"
         for folder in self.folders:
             folder.write_note(
@@ -149,7 +150,10 @@ class DiskAttachment:
             _remove_unused_indexes(self._host_folder)
             _core.Table.create(self._host_folder.fd, name, geometry)
             tier = self._attach(name, options)
-        tier.restore(survey)
+        if not tier.restore(survey) and (eraser := tier.eraser()):
+            with contextlib.closing(eraser):
+                eraser.resize(geometry)
+                eraser.shrink(_SHRINKING_AT_START_S)
         with contextlib.suppress(TypeError):  # a damaged note forgets what was spent
             tier.table.spent_by_hour(notes[0].get("spent_by_hour", []))
         return tier

@@ -39,13 +39,13 @@ def eraser_of(tier: _core.IndexedTier, may_wait: bool = True) -> Iterator[_core.
         yield eraser
 
 
-def erase_hidden(eraser: _core.Eraser, wait_s: float, progress: OnProgress) -> int:
-    """Erases until nothing has come free for `wait_s`. Returns how many pages are still in use."""
-    total = fewest = left = eraser.erase(0.0)
+def erase_hidden(step: Callable[[float], int], wait_s: float, progress: OnProgress) -> int:
+    """Steps until nothing has come free for `wait_s`. Returns how many pages are still in use."""
+    total = fewest = left = step(0.0)
     give_up_at = time.monotonic() + wait_s
     while left:
         progress(max(total - left, 0), total)
-        left = eraser.erase(_STEP_S)
+        left = step(_STEP_S)
         if left < fewest:
             fewest, give_up_at = left, time.monotonic() + wait_s
         elif time.monotonic() >= give_up_at:
@@ -96,7 +96,7 @@ class Erasing(contextlib.ExitStack):
         """Zeroes what is hidden in one tier, and ends the turn there. False if any is in use."""
         if (eraser := self._erasers.get(name)) is None:
             return True
-        left = erase_hidden(eraser, self._wait_s, self._progress)
+        left = erase_hidden(eraser.erase, self._wait_s, self._progress)
         self.counts["in_use_pages"] += left
         if name == "host":
             eraser.close()

@@ -152,6 +152,8 @@ void bind_eraser(nb::module_& m) {
           "selections"_a, "only_counts"_a = false, NoGil())
       .def("resize", &Eraser::resize, NoGil())
       .def(
+          "shrink", [](Eraser& e, double budget_s) { return e.shrink(budget_s * 1e9); }, NoGil())
+      .def(
           "erase", [](Eraser& e, double budget_s) { return e.erase(budget_s * 1e9); }, NoGil())
       .def("close", &Eraser::close, NoGil());
 }
@@ -197,6 +199,12 @@ void bind_tiers(nb::module_& m) {
   nb::class_<Survey>(m, "Survey")
       .def(nb::init<const std::vector<int>&>(), NoGil())
       .def_prop_ro("pages", [](const Survey& s) { return s.pages.size() + s.damaged.size(); })
+      .def_prop_ro("slots",
+                   [](const Survey& s) {
+                     uint64_t slots = 0;
+                     for (const Survey::File& file : s.files) slots += file.slots;
+                     return slots;
+                   })
       .def("full_usage", nb::overload_cast<const Survey&>(&usage), NoGil())
       .def("check", &check_disk, NoGil())
       .def("repair", &repair_disk, NoGil());

@@ -148,21 +148,26 @@ Outcome DiskTier::read(const Kind& kind, Key key, uint32_t first, uint32_t count
   return Outcome::kIoError;
 }
 
-// Keeps the writes of any 24 hours within the budget. Pages that were never hit may use only half
-// of it, since most never will be. The other half is kept for pages that have been hit.
+// Keeps the writes of any 24 hours within the budget, and spreads them: what has been written since
+// the start of each of those hours may be only a few hours ahead of an even pace. Pages that were
+// never hit get half of that, since most never will be. The rest is for pages that have been hit.
 bool DiskTier::spend_budget(uint64_t bytes, uint32_t uses) {
+  constexpr double kHoursAhead = 5;
+  constexpr uint64_t kHourUs = 3600 * kSecondUs;
   const uint64_t budget = table.geometry.daily_write_bytes;
   if (budget == 0) return true;
   Header& header = table.header;
-  const uint64_t hour = wall_us() / 3'600'000'000;
+  const uint64_t now_us = wall_us(), hour = now_us / kHourUs;
   if (std::exchange(header.budget_hour[hour % kBudgetHours], hour) != hour) {
     header.budget_spent[hour % kBudgetHours] = 0;
   }
-  uint64_t spent = 0;
-  for (uint32_t i = 0; i < kBudgetHours; ++i) {
-    if (header.budget_hour[i] + kBudgetHours > hour) spent += header.budget_spent[i];
+  const double pace = (uses == 0 ? 0.5 : 1) * budget / (kBudgetHours + kHoursAhead);
+  double allowed = pace * (kHoursAhead + double(now_us % kHourUs) / kHourUs) - bytes;
+  for (uint64_t past = hour; past + kBudgetHours > hour; --past, allowed += pace) {
+    const uint32_t i = past % kBudgetHours;
+    if (header.budget_hour[i] >= past) allowed -= header.budget_spent[i];
+    if (allowed < 0) return false;
   }
-  if (spent + bytes > (uses == 0 ? budget / 2 : budget)) return false;
   header.budget_spent[hour % kBudgetHours] += bytes;
   return true;
 }
@@ -289,6 +294,23 @@ void DiskTier::write(const Slot& slot, Record record, const std::byte* data) {
   ++table.counters.errors;
   table.count_dropped(Drop::kTierOff, 1);
   discard(slot);
+}
+
+int DiskTier::copy_slot(uint32_t slab, uint32_t slot, const Label& label, uint32_t to) {
+  const SlabFile file = table.all_slabs[slab].file;
+  const int folder = folders_[table.all_slabs[slab].folder].get();
+  const uint64_t bytes = table.shape_of(to).slot_bytes();
+  const Mapping data(-1, bytes);
+  Watched watched(*this);
+  Record record;
+  const Fd records = open_in(folder, file.records_name(), O_RDONLY);
+  int error =
+      records ? read_all(records.get(), &record, sizeof record, slot * sizeof record) : errno;
+  if (error != 0 || !record.is_sound(file.generation, slot)) return error != 0 ? error : EIO;
+  error = with_data_file(folder, file.slots_name(), O_RDONLY, [&](int fd) {
+    return watched.in_pieces(read_all, fd, data.data(), bytes, slot * bytes);
+  });
+  return error != 0 ? error : write_slot({.id = to, .label = label}, record, data.data(), watched);
 }
 
 void DiskTier::abandon(const Slot& slot) {

@@ -35,8 +35,8 @@ class DiskTier final : public IndexedTier, public std::enable_shared_from_this<D
   DiskTier(int index_folder, const std::string& index_name, const std::vector<int>& folders,
            bool direct, Role role = Role::kOwner);
 
-  // Fills a new index, deleting or cutting the least recently used files that exceed the cap.
-  void restore(Survey& survey);
+  // Fills a new index. False if the files exceed the cap, so that an Eraser must resize the tier.
+  bool restore(Survey& survey);
 
   // A pinned slot. A claimed one is waiting to be written.
   struct Slot {
@@ -70,6 +70,7 @@ class DiskTier final : public IndexedTier, public std::enable_shared_from_this<D
   void refresh(const Slot& slot, Record record);
 
   int zero_slots(uint32_t slab, uint32_t begin, uint32_t end) override;
+  int copy_slot(uint32_t slab, uint32_t slot, const Label& label, uint32_t to) override;
   int delete_released_slabs() override {
     return delete_dead_slabs() ? 0 : last_error ? last_error.load() : EIO;
   }

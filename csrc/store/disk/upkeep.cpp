@@ -36,7 +36,7 @@ int zero_range(int folder, const std::string& name, uint64_t begin, uint64_t end
 
 }  // namespace
 
-void DiskTier::restore(Survey& survey) {
+bool DiskTier::restore(Survey& survey) {
   // Nobody can join until this returns, so the lock keeps nobody waiting.
   const Table::Lock lock(table, Table::kPatient);
   if (!lock) throw_errno("cannot lock the SSD index", ETIMEDOUT);
@@ -51,24 +51,19 @@ void DiskTier::restore(Survey& survey) {
   std::vector<uint64_t> oldest_us(files.size(), ~0ull);
   for (const Survey::Page& page : survey.pages)
     oldest_us[page.file] = std::min(oldest_us[page.file], page.record.used_us);
-  if (!all_fit || survey.pages.size() > table.geometry.entries) {
-    survey.credit_heads();
-  }
+  if (survey.pages.size() > table.geometry.entries) survey.credit_heads();
   std::ranges::sort(
       files, {}, [&](uint32_t i) { return std::pair(~survey.files[i].newest_us, oldest_us[i]); });
   std::vector<uint32_t> slabs(files.size(), kNone);
-  uint64_t room = all_fit ? ~0ull : table.geometry.data_bytes;
   for (const uint32_t index : files) {
     const Survey::File& file = survey.files[index];
     const int folder = folders_[file.folder].get();
-    const uint32_t slots =
-        file.newest_us == 0 ? 0 : std::min(file.slots, file.layout.slots_within(room));
+    const uint32_t slots = file.newest_us == 0 ? 0 : file.slots;
     if (slots > 0) slabs[index] = table.slabs.restore(file.layout, file.folder, slots);
     if (slabs[index] == kNone) {
       delete_slab(folder, file.layout);
       continue;
     }
-    room -= file.layout.bytes(slots);
     cut_to(folder, file.layout.records_name(), slots * sizeof(Record));
     cut_to(folder, file.layout.labels_name(), slots * sizeof(StoredLabel));
     cut_to(folder, file.layout.slots_name(), slots * file.layout.shape.slot_bytes());
@@ -105,6 +100,7 @@ void DiskTier::restore(Survey& survey) {
     if (parent != kNone) table.policy.adopt(ids[i], parent);
   }
   table.slabs.rebuild_slots();
+  return all_fit;
 }
 
 // The records go first, so that a process that is killed here leaves no page half erased.

@@ -1,7 +1,5 @@
 #include "store/index/eraser.h"
 
-#include <numeric>
-
 namespace ucm {
 namespace {
 
@@ -26,11 +24,12 @@ void Eraser::upkeep(IndexedTier& tier, int64_t budget_ns) {
   if (!eraser) return;
   Header& header = tier.table.header;
   Retention& retention = tier.table.retention;
-  bool retires = false, has_deadlines = false;
+  bool retires = false, shrinks = false, has_deadlines = false;
   eraser.locked([&] {
     retention.lift_bars();  // those of a clear that died
     eraser.scrubs_ = retention.may_expire() || header.scrubbed_slab != kNone;
     retires = std::ranges::any_of(tier.table.all_slabs, &Slab::is_leaving);
+    shrinks = retires && tier.table.slabs.exceed_cap();
     has_deadlines = retention.may_expire() || header.kept_pages > 0;
   });
   // A sweep reads the whole index, so sweeps are spaced to take a fiftieth of the time at most.
@@ -41,7 +40,11 @@ void Eraser::upkeep(IndexedTier& tier, int64_t budget_ns) {
     eraser.sweep();
     header.next_sweep_ns = uptime + std::clamp(50 * (now_ns() - started), kShortestNs, kLongestNs);
   }
-  if (header.erasing > 0 || retires || eraser.scrubs_) eraser.erase(budget_ns);
+  if (shrinks) {
+    eraser.shrink(budget_ns);
+  } else if (header.erasing > 0 || retires || eraser.scrubs_) {
+    eraser.erase(budget_ns);
+  }
 }
 
 void Eraser::bar(std::span<const Selection> selections) {
@@ -80,34 +83,6 @@ std::pair<uint64_t, uint64_t> Eraser::hide(std::span<const Selection> selections
   return {hidden, unknown};
 }
 
-uint64_t Eraser::resize(const Geometry& planned) {
-  // Slabs with kept pages go last.
-  std::vector<bool> keeps(table_.all_slabs.size());
-  table_.for_each_entry(patience_, [&](uint32_t id) {
-    if (table_.is_live(id) && table_.retention.is_kept(id)) keeps[table_.entry(id).slab] = true;
-  });
-  locked([&] {
-    header_.capacity_bytes = planned.capacity_bytes;
-    header_.data_bytes = planned.data_bytes;
-    header_.slab_bytes = planned.slab_bytes;
-    std::vector<uint32_t> best_first(table_.all_slabs.size());
-    std::iota(best_first.begin(), best_first.end(), 0);
-    std::ranges::stable_sort(best_first, {}, [&](uint32_t index) {
-      return std::pair(!keeps[index], table_.age(table_.all_slabs[index].stamp));
-    });
-    uint64_t bytes = 0;
-    for (const uint32_t index : best_first) {
-      Slab& slab = table_.all_slabs[index];
-      if (slab.state != SlabState::kActive || slab.is_retiring) continue;
-      slab.is_retiring = bytes + slab.bytes > planned.data_bytes;
-      if (!slab.is_retiring) bytes += slab.bytes;
-    }
-    table_.slabs.recount();
-  });
-  erase_empty_slots();
-  return sweep();
-}
-
 // Marks every slot that holds no page for erasing. Those that are zero already cost nothing then.
 void Eraser::erase_empty_slots() {
   table_.in_steps(patience_,
@@ -124,11 +99,10 @@ void Eraser::retire_empty_slabs() {
   });
 }
 
-// Returns how many pages it took from retiring slabs.
-uint64_t Eraser::sweep() {
+void Eraser::sweep() {
   const uint64_t now_us = wall_us();
-  uint64_t evicted = 0;
-  bool takes_free_slots = false;
+  bool takes_free_slots = false, shrinks = false;
+  locked([&] { shrinks = table_.slabs.exceed_cap(); });
   table_.for_each_entry(patience_, [&](uint32_t id) {
     const Entry& entry = table_.entry(id);
     const Life& life = table_.life(id);
@@ -139,9 +113,8 @@ uint64_t Eraser::sweep() {
     if (entry.state != EntryState::kLive) return;
     if (table_.retention.has_expired(id, now_us)) {
       table_.index.hide(id, Departure::kExpired);
-    } else if (table_.slab_of(id).is_retiring) {
+    } else if (table_.slab_of(id).is_retiring && !shrinks) {
       table_.index.hide(id, Departure::kEvicted);
-      ++evicted;
     } else if (life.label.keep_until_s != 0 && life.label.keep_until_s * kSecondUs <= now_us) {
       Life lapsed = life;
       lapsed.label.keep_until_s = 0;
@@ -149,7 +122,6 @@ uint64_t Eraser::sweep() {
     }
   });
   if (takes_free_slots) erase_empty_slots();
-  return evicted;
 }
 
 uint64_t Eraser::erase(int64_t budget_ns) {

@@ -17,6 +17,10 @@ class IndexedTier {
   // With an `end` of kNone, it zeroes all the rest of the slab.
   virtual int zero_slots(uint32_t slab, uint32_t begin, uint32_t end) = 0;
   virtual int delete_released_slabs() { return 0; }
+  // Copies the page in a slot, with its record, into the slot of the entry `to`.
+  virtual int copy_slot(uint32_t /*slab*/, uint32_t /*slot*/, const Label&, uint32_t /*to*/) {
+    return ENOTSUP;
+  }
   // With the lock: zeroes the parts of a live page that nobody has filled or is filling.
   virtual void zero_unfilled_parts(uint32_t) {}
 
@@ -44,8 +48,11 @@ class Eraser {
   // Room that holds no page may hold the remains of one, so that is marked for erasing too.
   std::pair<uint64_t, uint64_t> hide(std::span<const Selection> selections,
                                      bool only_counts = false);
-  // Sets the SSD tier's cap, and hides the pages of the coldest slabs that exceed it.
-  uint64_t resize(const Geometry& planned);
+  // Sets the SSD tier's cap, and retires the coldest slabs that exceed it.
+  void resize(const Geometry& planned);
+  // Evicts as for new pages, and moves the pages of retiring slabs into the room. A slab holds bits
+  // of many prefixes, so dropping it whole would cut them all. Returns what is left, like `erase`.
+  uint64_t shrink(int64_t budget_ns);
   void retire_empty_slabs();
   // Returns how many slots are left, because they are pinned or the time is up.
   uint64_t erase(int64_t budget_ns);
@@ -53,7 +60,9 @@ class Eraser {
  private:
   void locked(const std::function<void()>& work) { table_.locked(patience_, work); }
   void erase_empty_slots();
-  uint64_t sweep();
+  void sweep();
+  enum class Step { kAgain, kDone, kStuck };
+  Step move_or_evict(uint32_t id);
   void zero(std::vector<uint32_t>& ids);
   void scrub(uint32_t slab);
 

@@ -1,6 +1,5 @@
 #include "store/index/slabs.h"
 
-#include <numeric>
 #include <random>
 
 namespace ucm {
@@ -24,7 +23,7 @@ uint32_t Slabs::make_class(Shape shape) {
   return kNone;
 }
 
-uint32_t Slabs::take_slot(uint32_t size_class) {
+uint32_t Slabs::take_slot(uint32_t size_class, bool is_for_move) {
   SizeClass& own = header.classes[size_class];
   // The doomed slots beyond the first few are left to `Table::maintain`.
   if (own.free_head == kNone && header.doomed_head != kNone) {
@@ -34,9 +33,9 @@ uint32_t Slabs::take_slot(uint32_t size_class) {
   }
   if (own.free_head != kNone) return std::exchange(own.free_head, entry(own.free_head).next);
   const bool has_entry = header.unused_head != kNone || header.entries_touched < geometry.entries;
-  if (own.cannot_grow || !has_entry) return kNone;
+  if ((own.cannot_grow && !is_for_move) || !has_entry) return kNone;
   for (uint32_t attempt = 0; attempt < folders(); ++attempt) {
-    const uint32_t index = open_slab(size_class, own.next_folder++ % folders());
+    const uint32_t index = open_slab(size_class, own.next_folder++ % folders(), is_for_move);
     if (index != kNone) return new_entry(index, all_slabs[index].carved++);
   }
   own.cannot_grow = true;
@@ -44,7 +43,7 @@ uint32_t Slabs::take_slot(uint32_t size_class) {
 }
 
 // A slab of the class and folder with a slot left to carve; a new one if the cap allows.
-uint32_t Slabs::open_slab(uint32_t size_class, uint32_t folder) {
+uint32_t Slabs::open_slab(uint32_t size_class, uint32_t folder, bool is_for_move) {
   SizeClass& own = header.classes[size_class];
   const auto has_room = [&](uint32_t index) {
     const Slab& slab = all_slabs[index];
@@ -61,7 +60,7 @@ uint32_t Slabs::open_slab(uint32_t size_class, uint32_t folder) {
   }
   if (folder == header.crowded_folder) return kNone;
   const auto used = folder_bytes();
-  const uint64_t cap = header.data_bytes, total = std::reduce(used.begin(), used.end());
+  const uint64_t cap = header.data_bytes, total = bytes(!is_for_move);
   const uint64_t room = std::min(cap - std::min(total, cap), folder_room(folder, used[folder]));
   std::random_device random;
   const SlabFile file{uint64_t{random()} << 32 | random(), own.shape};
@@ -126,6 +125,18 @@ void Slabs::await_erasing(uint32_t id) {
   entry(id).state = EntryState::kErasing;
   ++slab_of(id).taken;
   count_erasing(id, 1);
+}
+
+void Slabs::lend(uint32_t id) {
+  lives_[id] = {{}, 1};
+  await_erasing(id);
+}
+
+void Slabs::trade_slots(uint32_t page, uint32_t erasing) {
+  count_erasing(erasing, -1);
+  std::swap(entry(page).slab, entry(erasing).slab);
+  std::swap(entry(page).slot, entry(erasing).slot);
+  count_erasing(erasing, 1);
 }
 
 void Slabs::finish_erasing(uint32_t id) {
@@ -214,6 +225,14 @@ std::array<uint64_t, kMaxFolders> Slabs::folder_bytes() const {
     if (slab.state != SlabState::kFree) bytes[slab.folder] += slab.bytes;
   }
   return bytes;
+}
+
+uint64_t Slabs::bytes(bool with_retiring) const {
+  uint64_t total = 0;
+  for (const Slab& slab : all_slabs) {
+    if (slab.state != SlabState::kFree && (with_retiring || !slab.is_retiring)) total += slab.bytes;
+  }
+  return total;
 }
 
 uint64_t Slabs::folder_room(uint32_t folder, uint64_t folder_bytes) const {

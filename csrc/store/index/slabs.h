@@ -23,8 +23,16 @@ class Slabs : IndexView {
     return shape.slot_bytes() <= (has_files() ? header.data_bytes.load() : geometry.slab_bytes);
   }
 
-  // A loose entry with a free slot or a new one, or kNone.
-  uint32_t take_slot(uint32_t size_class);
+  // Whether the SSD tier has yet to get under a new cap.
+  bool exceed_cap() const { return has_files() && bytes(true) > header.data_bytes; }
+
+  // A loose entry with a free slot or a new one, or kNone. For a page that moves out of a retiring
+  // slab, the room of such slabs counts as free.
+  uint32_t take_slot(uint32_t size_class, bool is_for_move = false);
+  // Gives a loose entry to the Eraser, which may write to its slot and then zeroes it.
+  void lend(uint32_t id);
+  // Gives a page the slot of an entry that is erasing, and that entry the page's slot.
+  void trade_slots(uint32_t page, uint32_t erasing);
   // Takes a loose entry back. A retiring slab wants its slot erased and not used again.
   void make_free(uint32_t id);
   // Takes a loose entry of a retiring slab back for good, without zeroing its slot.
@@ -61,7 +69,8 @@ class Slabs : IndexView {
  private:
   bool has_files() const { return geometry.folders > 0; }
   uint32_t folders() const { return std::max(geometry.folders, 1u); }
-  uint32_t open_slab(uint32_t size_class, uint32_t folder);
+  uint32_t open_slab(uint32_t size_class, uint32_t folder, bool is_for_move);
+  uint64_t bytes(bool with_retiring) const;
   uint32_t activate(const SlabFile& file, uint32_t folder, uint32_t slots, uint64_t bytes);
   void await_erasing(uint32_t id);
   void give_up_slot(uint32_t id);
