@@ -22,6 +22,7 @@ from tests.support.remotes import loopback_library
 from tests.support.remotes.minio import CLIENT_ENV
 from tests.support.server import Server
 from tests.support.steering import SteeredServer
+from tests.support.stores import SECRET
 
 LINK_DELAY_S = 0.005
 PROMPT_TOKENS = 200
@@ -61,7 +62,9 @@ def run(long: bool) -> Iterator[Row]:
         for name, remote in started.items():
             link = links.make(Link, remote.port, LINK_DELAY_S)
             url = link("url_for", remote.url, remote.port)
-            server.reopen(UCM_REMOTE_URL=url, LD_PRELOAD=loopback_library(), **CLIENT_ENV)
+            server.reopen(
+                UCM_REMOTE_URL=url, UCM_SECRET=SECRET, LD_PRELOAD=loopback_library(), **CLIENT_ENV
+            )
             client = peers.make(plain_clients.CLIENTS[name], url, 4096)
             while not remote.names():  # it has connected
                 first_token_ms(server)

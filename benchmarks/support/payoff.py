@@ -29,6 +29,7 @@ from benchmarks.support.results import Row, row
 from benchmarks.support.servers import CPU_FLAGS, generate
 from tests.support import models
 from tests.support.steering import SteeredServer
+from tests.support.stores import SECRET
 from ucm.store import StoreOptions, admin
 
 PREFIX_TOKENS, PROMPTS = 1024, 12
@@ -111,7 +112,7 @@ def slowed_server(tier: str) -> Iterator[SlowedServer]:
         settings = {"UCM_DISK_SIZE": 4 * TIER_BYTES}
         if tier == "remote":
             (slow / "remote").mkdir()
-            settings = {"UCM_REMOTE_URL": (slow / "remote").as_uri()}
+            settings = {"UCM_REMOTE_URL": (slow / "remote").as_uri(), "UCM_SECRET": SECRET}
         flags = [*CPU_FLAGS, "--max-total-tokens", 2 * PROMPTS * PREFIX_TOKENS]
         flags += ["--chunked-prefill-size", 2 * PREFIX_TOKENS, "--admin-api-key", "benchmark"]
         server = SteeredServer(model, flags, env=env, page_size=PAGE_SIZE)

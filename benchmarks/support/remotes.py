@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
+from ucm.store.remote.traffic import owner_of
+
 from benchmarks.support.measure import HEADS, PART_BYTES, folders, new_keys
 from tests.support.remotes import Minio, Mooncake, Redis
 from tests.support.remotes.base import Remote, Unavailable
@@ -19,7 +21,6 @@ from tests.support.remotes.relay import Relay
 from ucm.store import Label, Need, PageFormat, Store, StoreOptions, admin
 from ucm.store.labels import DEFAULT_TENANT
 from ucm.store.remote import parse_url
-from ucm.store.remote.traffic import owner_of
 
 SERVERS = {"Mooncake": Mooncake, "Redis": Redis, "MinIO": Minio}
 _LABEL = Label(DEFAULT_TENANT)

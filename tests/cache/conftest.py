@@ -3,6 +3,7 @@ import tempfile
 import pytest
 
 from tests.cache.rig import Rig
+from tests.support.stores import SECRET
 from ucm.cache.fetch import Fetches
 
 
@@ -32,7 +33,8 @@ def rig(make_rig):
 
 
 @pytest.fixture
-def remote_url(tmp_path):
+def remote_url(tmp_path, monkeypatch):
+    monkeypatch.setenv("UCM_SECRET", SECRET)
     (tmp_path / "remote").mkdir()
     return (tmp_path / "remote").as_uri()
 

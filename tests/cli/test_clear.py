@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.commands import FORMAT, keys, page_bytes
 from tests.support.remains import files_holding
-from tests.support.stores import chain, fill, put, restore
+from tests.support.stores import SECRET, chain, fill, put, restore
 from ucm.store import Label, Need
 from ucm.store.labels import tenant_name, tenant_of
 
@@ -97,7 +97,7 @@ ALICE, BOB, NOBODY = Label(tenant_of("alice")), Label(tenant_of("bob")), Label()
 def shelf(host, tmp_path):
     """A running store with a remote tier, and three pages each of Alice, Bob and nobody known."""
     (tmp_path / "remote").mkdir()
-    host.variables["UCM_REMOTE_URL"] = (tmp_path / "remote").as_uri()
+    host.variables |= {"UCM_REMOTE_URL": (tmp_path / "remote").as_uri(), "UCM_SECRET": "none"}
     with host.open() as store:
         shelf = store.shelf("one", FORMAT)
         for label in (ALICE, BOB, NOBODY):
@@ -180,7 +180,9 @@ def test_the_salt_may_come_from_standard_input(host, typed, status):
 
 def test_a_remote_that_is_down_fails_the_command_after_the_local_tiers(host, shelf, tmp_path):
     absent = (tmp_path / "unmounted").as_uri()
-    done = host.run("clear", "--salt", "alice", "--yes", status=1, UCM_REMOTE_URL=absent)
+    done = host.run(
+        "clear", "--salt", "alice", "--yes", status=1, UCM_REMOTE_URL=absent, UCM_SECRET=SECRET
+    )
     assert "Dropped 3 pages from host and 3 pages from disk." in done.stdout
     assert "not fully cleared" in done.stderr
 

@@ -3,6 +3,7 @@ import resource
 
 import pytest
 
+from tests.support.stores import SECRET
 from ucm.cli import doctor as doctor_module
 from ucm.cli import doctor_probes
 from ucm.cli.doctor import CHECKS
@@ -40,7 +41,7 @@ def installed(tmp_path, monkeypatch):
 
 def test_a_working_machine_passes_and_nothing_is_left_behind(host, tmp_path):
     (tmp_path / "share").mkdir()
-    found = host.json("doctor", UCM_REMOTE_URL=(tmp_path / "share").as_uri())
+    found = host.json("doctor", UCM_REMOTE_URL=(tmp_path / "share").as_uri(), UCM_SECRET=SECRET)
     checks = {finding["check"]: finding for finding in found["checks"]}
     assert found["ok"]
     assert list(checks) == list(CHECKS)

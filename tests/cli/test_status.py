@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from tests.support.commands import FORMAT, keys
+from tests.support.stores import SECRET
 from ucm.store import Need
 from ucm.store.labels import Label, tenant_name, tenant_of
 from ucm.units import MIB
@@ -74,7 +75,9 @@ def test_a_store_of_another_version_is_named(host):
 def test_the_remote_tier(host, tmp_path):
     (tmp_path / "share").mkdir()
     url = (tmp_path / "share").as_uri()
-    found = host.json("status", UCM_REMOTE_URL=url, UCM_REMOTE_SIZE="64MiB")["remote"]
+    found = host.json("status", UCM_REMOTE_URL=url, UCM_SECRET=SECRET, UCM_REMOTE_SIZE="64MiB")[
+        "remote"
+    ]
     assert (found["url"], found["reachable"], found["capacity_bytes"]) == (url, True, 64 * MIB)
     out = host.run("status", UCM_REMOTE_URL=f"{url}/not-mounted").stdout
     assert re.search(r"remote +unreachable", out)

@@ -9,6 +9,7 @@ from tests.support import models
 from tests.support.hits import HIT, PROMPT, assert_restored, leave_on_ssd_only, metric, store
 from tests.support.logs import unescape, wait_until
 from tests.support.shared_servers import on
+from tests.support.stores import SECRET
 from ucm.store import PageFormat, Store, StoreOptions
 from ucm.telemetry.metrics import METRICS, PREFIX
 
@@ -163,7 +164,7 @@ def test_logs_metrics_and_replies_agree_at_tp2(server):
 @pytest.mark.first
 @on("tp1")
 def test_every_metric_is_exported_and_the_remote_tier_too(server, tmp_path):
-    server.reopen(UCM_REMOTE_URL=f"file://{tmp_path}")
+    server.reopen(UCM_REMOTE_URL=f"file://{tmp_path}", UCM_SECRET=SECRET)
     store(server)
     wait_until(lambda: metric(server, "ucm:tier_written_bytes_total", tier="remote"), "uploads", 20)
     assert metric(server, "ucm:tier_healthy", tier="remote") == 1

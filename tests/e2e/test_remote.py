@@ -18,6 +18,7 @@ from ucm.store import PageFormat, Store, StoreOptions
 
 PAGES = 12  # of one prompt
 TOKEN_BYTES = 2048
+PAGE_BYTES = 16 * TOKEN_BYTES
 CAP = 16 << 20
 
 # While the flag file exists, the agent is stopped before a read, as a dead mount would stop it.
@@ -27,10 +28,10 @@ from ucm.store.remote.supervisor import AgentSupervisor
 
 call = AgentSupervisor.call
 
-def stalling_call(supervisor, method, *arguments, **options):
-    if method == "read" and os.path.exists(FLAG) and supervisor.agent_pid:
+def stalling_call(supervisor, method, *arguments):
+    if method.__name__ == "read" and os.path.exists(FLAG) and supervisor.agent_pid:
         os.kill(supervisor.agent_pid, signal.SIGSTOP)
-    return call(supervisor, method, *arguments, **options)
+    return call(supervisor, method, *arguments)
 
 patch(AgentSupervisor, "call", stalling_call)
 patch(sys, "path", sys.path + PATHS)
@@ -43,6 +44,7 @@ def fleet(request, tp1, tp2, tmp_path):
     with open_remote(getattr(request, "param", "file"), CAP) as remote:
         env = CLIENT_ENV | {
             "UCM_REMOTE_URL": remote.url,
+            "UCM_SECRET": stores.SECRET,
             "UCM_REMOTE_SIZE": CAP,
             "UCM_STAGE_TIMEOUT_MS": 2000,
             "UCM_STALL_TIMEOUT_MS": 4000,
@@ -72,10 +74,14 @@ def wait_until_on(fleet):
 
 def wait_for_upload(fleet, server, pages_before):
     def names():
-        return fleet.remote.names_of(fleet.remote.pages() - pages_before)
+        return {name for name in fleet.remote.names() if name[:32] not in pages_before}
 
-    objects = PAGES * (1 if fleet.remote.url.startswith("s3:") else 4)
-    wait_until(lambda: len(names()) >= objects, "the upload")
+    def has_arrived():
+        if fleet.remote.url.startswith("s3:"):  # its objects hold many pages each
+            return sum(len(fleet.remote.get(name)) for name in names()) > PAGES * PAGE_BYTES
+        return len(names()) >= PAGES * 4
+
+    wait_until(has_arrived, "the upload")
     wait_until(lambda: hits.pinned_pages(server) == 0, "the end of the upload")
     return names()
 
@@ -118,6 +124,15 @@ def test_pages_cross_hosts_and_tp_sizes_and_are_local_afterwards(fleet):
         reader.flush()
         hits.assert_restored(reader, reader.generate(ids), expected, "host")
     wait_until(lambda: read("tier_healthy") == 1 and read("tier_capacity_bytes") == CAP, "metrics")
+
+
+@with_remotes("s3", fixture="fleet")
+def test_a_hit_goes_on_from_the_device_in_the_middle_of_a_pack(fleet):
+    ids, expected, _ = publish(fleet, fleet.one)
+    fleet.two.generate(ids[: 4 * 16 + 1], 1)
+    reply = fleet.two.generate(ids)
+    [load, *_] = fleet.two.log.wait("CacheLoad", request_id=reply.rid)
+    assert (reply.output_ids, load["remote_tokens"]) == (expected.output_ids, (PAGES - 4) * 16)
 
 
 @with_remotes("redis", fixture="fleet")
@@ -166,6 +181,7 @@ def test_metrics_and_status_cover_the_remote(fleet):
     wait_until(lambda: read("tier_read_bytes_total") == read_bytes + loaded * TOKEN_BYTES, "counts")
     assert read("load_tokens_total") == tokens + loaded
     env = os.environ | fleet.one.folders.env | {"UCM_REMOTE_URL": fleet.remote.url}
+    env["UCM_SECRET"] = stores.SECRET
     argv = [sys.executable, "-m", "ucm", "status", "--json"]
     found = json.loads(subprocess.run(argv, env=env, capture_output=True, check=True).stdout)
     assert found["remote"]["reachable"]
@@ -188,7 +204,9 @@ def test_spoiled_bytes_are_recomputed_and_replaced(fleet):
 def test_a_full_remote_fails_no_request(fleet, folders):
     ids, expected, _ = publish(fleet, fleet.one)
     fmt = PageFormat("filler", 64 << 10)
-    options = StoreOptions(folders.host, 4 * CAP, remote_url=fleet.remote.url, remote_size=CAP)
+    options = StoreOptions(
+        folders.host, 4 * CAP, remote_url=fleet.remote.url, remote_size=CAP, secret=stores.SECRET
+    )
     with Store(options, [fmt]) as filler:
         stores.put(filler.shelf("filler", fmt), stores.chain("filler", 2 * CAP // fmt.part_bytes))
         later = [hits.store(fleet.one) for _ in range(2)]

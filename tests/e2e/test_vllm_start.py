@@ -11,7 +11,7 @@ from tests.support import faults, models
 from tests.support.hits import HIT, PROMPT, assert_restored, metric, store
 from tests.support.restores import flip_one_value, hits_twice
 from tests.support.shared_servers import on
-from tests.support.stores import options_of
+from tests.support.stores import SECRET, options_of
 from tests.support.vllm_server import SLOW_OFFLOADS, VllmServer, connector_flags
 from ucm.cli.engines import launch
 from ucm.store import admin
@@ -187,7 +187,7 @@ def test_both_engines_share_one_cap_and_no_pages(tp2, vllm_tp1):
 
 @on("vllm_tp1")
 def test_pages_come_back_from_another_host(server, folders, tmp_path):
-    remote = {"UCM_REMOTE_URL": f"file://{tmp_path}"}
+    remote = {"UCM_REMOTE_URL": f"file://{tmp_path}", "UCM_SECRET": SECRET}
     server.reopen(**remote)
     ids, on_device = store(server)
     server.reopen(folders=folders, **remote)

@@ -27,8 +27,8 @@ def content(key, part):
     return hashlib.shake_128(f"{key}/{part}".encode()).digest(FORMAT.part_bytes)
 
 
-def open_store(folder, remote=None):
-    options = StoreOptions(folder / "ram", SIZE, (folder / "ssd",), SIZE, remote)
+def open_store(folder, remote=None, **more):
+    options = StoreOptions(folder / "ram", SIZE, (folder / "ssd",), SIZE, remote, **more)
     with same_boot():
         return Store(options, [FORMAT])
 

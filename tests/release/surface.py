@@ -57,6 +57,8 @@ def json_keys():
         trace.write_text('{"input_length": 1000, "hash_ids": [1, 2]}\n' * 2)
         share.mkdir()
         host.variables["UCM_REMOTE_URL"] = share.as_uri()
+        if "secret" in NAMES:
+            host.variables["UCM_SECRET"] = "none"
         host.fill("old", 1, dtype="float16")
         host.fill("new", 1, dtype="bfloat16")
         geometry = ("--layers=2", "--kv-heads=2", "--head-dim=64")

@@ -94,7 +94,7 @@ def test_stored_pages_hit_and_give_the_same_answer(released_model, engine, tier,
         with Folders("8MiB", "8MiB") as folders:
             if tier == "disk":
                 shutil.copytree(sample / "disk", private_root(folders.disk))
-            server.reopen(folders=folders, UCM_REMOTE_URL=remote)
+            server.reopen(folders=folders, UCM_REMOTE_URL=remote, UCM_SECRET="none")
             reply = server.generate(stored["prompt"], cache_salt=stored.get("salt"))
             expected = SimpleNamespace(output_ids=stored["ids"], logprobs=stored["logprobs"])
             hits.assert_restored(server, reply, expected, tier, tokens=32)

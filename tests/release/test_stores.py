@@ -11,6 +11,7 @@ import pytest
 from tests.release.record_store import CHAINS, FORMAT, SALT, content, open_store, same_boot
 from tests.release.samples import RELEASES, unpack
 from tests.support.commands import Host
+from tests.support.stores import SECRET
 from ucm.logger.output import configure_from_environment
 from ucm.store import Label, Need
 from ucm.store.folders import private_root
@@ -54,8 +55,22 @@ def restored_pages(store, tier):
 def test_every_page_of_a_tier_hits(release, tier, tmp_path):
     sample = install(release, [tier] if tier in FOLDERS else [], tmp_path)
     pages = json.loads((sample / "pages.json").read_text()) | {"remote": sum(map(len, CHAINS))}
-    with open_store(tmp_path, (sample / "remote").as_uri() if tier == "remote" else None) as store:
+    remote = (sample / "remote").as_uri() if tier == "remote" else None
+    with open_store(tmp_path, remote, secret="none") as store:
         assert restored_pages(store, tier) == pages[tier]
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_remote_page_hits_under_a_secret_after_migrating(release, commands, tmp_path):
+    folder, pages = install(release, [], tmp_path) / "remote", sum(map(len, CHAINS))
+    commands.variables |= {"UCM_REMOTE_URL": folder.as_uri(), "UCM_SECRET": SECRET}
+    commands.run("migrate", status=2)
+    done = commands.json("migrate", "--yes")
+    assert done == {"sealed_objects": pages * FORMAT.parts, "dropped_objects": 0}
+    held = b"".join(path.read_bytes() for path in folder.rglob("*.kv"))
+    assert not any(content(key, 0) in held for keys in CHAINS for key in keys)
+    with open_store(tmp_path, folder.as_uri(), secret=SECRET) as store:
+        assert restored_pages(store, "remote") == pages
 
 
 def test_the_pages_of_0_2_keep_their_tenant_and_stay_kept(commands, tmp_path):
@@ -64,7 +79,9 @@ def test_the_pages_of_0_2_keep_their_tenant_and_stay_kept(commands, tmp_path):
     with same_boot():
         _, salted = commands.json("status")["tenants"]
         remote = (sample / "remote").as_uri()
-        cleared = commands.json("clear", "--salt", SALT, "--yes", UCM_REMOTE_URL=remote)
+        cleared = commands.json(
+            "clear", "--salt", SALT, "--yes", UCM_REMOTE_URL=remote, UCM_SECRET="none"
+        )
     assert (salted["host_pages"], salted["disk_pages"]) == (pages, pages)
     assert salted["host_kept_bytes"] == salted["host_bytes"]
     assert salted["disk_kept_bytes"] == salted["disk_bytes"]

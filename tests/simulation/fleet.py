@@ -15,7 +15,7 @@ import psutil
 from tests.simulation.model import TTL_S
 from tests.support import faults
 from tests.support.remotes import SharedFolder
-from tests.support.stores import eventually
+from tests.support.stores import SECRET, eventually
 from ucm.config import load_settings
 
 _ANSWER_TIMEOUT_S = 120
@@ -180,6 +180,8 @@ class Fleet(contextlib.ExitStack):
         if has_remote:
             self.remote = self.enter_context(Share(self.servers))
             settings["remote_url"] = self.remote.url
+            (secret := folder / "secret").write_text(SECRET)
+            settings |= {"secret": "none"} if rng.random() < 0.5 else {"secret_file": str(secret)}
         for name, count in [("a", 3), ("b", 1)][: 1 + has_remote]:
             ram = tempfile.TemporaryDirectory(prefix="ucm-test-", dir="/dev/shm")
             self.hosts.append(host := Host(Path(self.enter_context(ram)), folder / name, settings))

@@ -290,7 +290,9 @@ class Fetches:
             return None
         size = self._events.page_size
         label = ticket.label(prefix.device_tokens + len(prefix.keys) * size)
-        return Query(prefix.keys, needs, label, prefix.device_tokens // size)
+        start, remote = prefix.device_tokens // size, self._store.remote
+        earlier = ticket.earlier_keys(start) if remote and remote.url.object_bytes else ()
+        return Query(prefix.keys, needs, label, start, earlier)
 
     def _create(self, ticket: Ticket, prefix: Prefix) -> Fetch | None:
         """It replaces the request's last fetch. None while caching is suspended."""

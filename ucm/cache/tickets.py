@@ -98,6 +98,10 @@ class Ticket:
     sought: Prefix | None = field(default=None, init=False)  # what `miss=` has to explain
     is_reported: bool = field(default=False, init=False)
 
+    def earlier_keys(self, pages: int) -> Sequence[Any]:
+        """Those of the device's `pages`, as far as they are known."""
+        return ()
+
     def label(self, tokens: int) -> Label:
         """For pages that end within the first `tokens`. `keep_s` holds only for the prompt."""
         label = self.wishes.label

@@ -35,6 +35,7 @@ COMMANDS = {
     "Maintain": {
         "check": "Verify the checksum of every cached page.",
         "clear": "Drop and erase cached pages, safely beside running servers.",
+        "migrate": "Seal the remote tier's plain pages, or change its secret.",
         "resize": "Change the SSD tier's cap, safely beside running servers.",
         "warm": "Store a file of prompts before users ask for them.",
     },

@@ -66,7 +66,11 @@ def remote_status(
         return None
     try:
         return remote.probe(
-            url, capacity_bytes=settings.remote_size, timeout_s=timeout_s, bandwidth=bandwidth
+            url,
+            capacity_bytes=settings.remote_size,
+            timeout_s=timeout_s,
+            bandwidth=bandwidth,
+            server=settings.store_options(to_inspect=True),
         )
     except StoreError as error:
         return remote.RemoteStatus(str(remote.parse_url(url)), error=str(error))

@@ -27,21 +27,28 @@ class Query:
     """The pages that one request wants. Whatever is brought into RAM for it gets its `label`.
 
     `start` is the number of pages that come before the first of `keys` in the request's prefix.
+    `earlier` may give their keys, by which a remote finds a pack that begins among them.
     """
 
-    __slots__ = ("hashes", "keys", "label", "needs", "start")
+    __slots__ = ("earlier", "hashes", "keys", "label", "needs", "start")
 
     def __init__(
-        self, keys: Sequence[Key], needs: Sequence[Need], label: Label, start: int = 0
+        self,
+        keys: Sequence[Key],
+        needs: Sequence[Need],
+        label: Label,
+        start: int = 0,
+        earlier: Sequence[Key] = (),
     ) -> None:
         self.keys = keys
         self.hashes = _core.Keys(keys)
         self.needs = needs
         self.label = label
         self.start = start
+        self.earlier = earlier
 
     def with_needs(self, needs: Sequence[Need]) -> Query:
-        return Query(self.keys, needs, self.label, self.start)
+        return Query(self.keys, needs, self.label, self.start, self.earlier)
 
 
 class Reach(NamedTuple):

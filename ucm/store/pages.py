@@ -24,7 +24,6 @@ Key = str | bytes
 
 _DEPARTURES = ("", "evicted", "expired", "")  # in the order of the native Departure
 _DEPARTURE_KEYS = 64
-_MAX_ANCESTORS = 16384  # bounds the time for which the index is locked
 
 
 class ShelfOwner(Protocol):
@@ -33,7 +32,9 @@ class ShelfOwner(Protocol):
     @property
     def local(self) -> _core.LocalTiers: ...
 
-    def write_behind(self, shelf: Shelf, keys: Sequence[Key], label: Label) -> None: ...
+    def write_behind(
+        self, shelf: Shelf, keys: Sequence[Key], parent: Key | None, label: Label
+    ) -> None: ...
 
     def note_use(self, shelf: Shelf, pins: _core.Pins, span: slice, label: Label) -> None: ...
 
@@ -77,7 +78,8 @@ class Shelf:
         """
         pages = self._pages(keys, parent)
         pages.set_label(*label.native())
-        return Reservation(self, keys, self.store.local.reserve(pages, int(origin), wait_s), label)
+        core = self.store.local.reserve(pages, int(origin), wait_s)
+        return Reservation(self, keys, parent, core, label)
 
     def keep(self, keys: Sequence[Key], label: Label) -> None:
         """Applies `label.keep_s` to those of the pages that a local tier holds already."""
@@ -107,7 +109,7 @@ class Shelf:
     def pin_ids(self, ids: Sequence[str]) -> Pins:
         return Pins(self.store.local.lookup(self.core.pages_with_ids(ids), False), len(ids))
 
-    def ancestor_ids(self, page_id: str, most: int = _MAX_ANCESTORS) -> list[str]:
+    def ancestor_ids(self, page_id: str, most: int) -> list[str]:
         """The pages in RAM that lead up to this one, in the order of the prefix."""
         return self.store.local.ancestor_ids(self.core.pages_with_ids([page_id]), most)
 
@@ -160,11 +162,17 @@ class Reservation:
     """
 
     def __init__(
-        self, shelf: Shelf, keys: Sequence[Key], core: _core.Reservation, label: Label
+        self,
+        shelf: Shelf,
+        keys: Sequence[Key],
+        parent: Key | None,
+        core: _core.Reservation,
+        label: Label,
     ) -> None:
         self._label = label
         self._shelf = shelf
         self._keys = keys
+        self._parent = parent
         self._core: _core.Reservation | None = core
         self.offsets = core.offsets()
         self.complete = core.complete
@@ -176,7 +184,7 @@ class Reservation:
         store = self._shelf.store
         store.local.commit(self._open(), False)
         if not self.is_barred:
-            store.write_behind(self._shelf, self._keys, self._label)
+            store.write_behind(self._shelf, self._keys, self._parent, self._label)
         self.abort()
 
     def commit_verified(self) -> NDArray[np.bool_]:

@@ -111,10 +111,8 @@ class Store:
                 )
             self._disk = DiskTier(self.local, self._host, self.journal, options, formats)
         if options.remote_url:
-            memory = RamTier(
-                self, self._folder, self._host.table, self.size, self.chunks, self.is_tmpfs
-            )
-            self.remote = RemoteTier(memory, options)
+            memory = RamTier(self, self._folder, self._host.table, self.size, self.is_tmpfs)
+            self.remote = RemoteTier(memory, options, formats)
 
     @property
     def local(self) -> _core.LocalTiers:
@@ -160,10 +158,12 @@ class Store:
         """`fetch` of the longest prefix that any tier holds."""
         return self.fetch(Query(list(keys), needs, label), len(keys), timeout_s)
 
-    def write_behind(self, shelf: Shelf, keys: Sequence[Key], label: Label) -> None:
+    def write_behind(
+        self, shelf: Shelf, keys: Sequence[Key], parent: Key | None, label: Label
+    ) -> None:
         """Tells the remote tier of new pages. The native commit has queued them for the SSD."""
         if self.remote:
-            self.remote.write(shelf, keys, label)
+            self.remote.write(shelf, keys, parent, label)
 
     def note_use(self, shelf: Shelf, pins: _core.Pins, span: slice, label: Label) -> None:
         """Tells the remote tier of a hit. The local tiers learn of it through their indexes."""

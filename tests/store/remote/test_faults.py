@@ -1,7 +1,6 @@
 """Faults of the agent and of single objects, which are handled above the backends."""
 
 import errno
-import shutil
 import subprocess
 import sys
 
@@ -18,14 +17,6 @@ from tests.support.remotes.hosts import (
 )
 from tests.support.stores import FORMAT, chain, eventually, put, restore
 from ucm.store import Need, PageFormat, TierCounts
-
-
-@pytest.mark.parametrize("source", [5, 6], ids=["another part", "another page"])
-def test_a_valid_object_under_another_name_is_spoiled(folder, new_host, source):
-    names, files = object_names(publish(new_host(folder)), KEYS), folder.files()
-    shutil.copyfile(files[names[source]], files[names[4]])
-    tiers, staging = restore(new_host(folder).shelf("ns", FORMAT), KEYS)
-    assert (tiers.remote, staging.reason) == (2, "corrupt")
 
 
 def test_an_object_evicted_after_the_question_shortens_the_hit(folder, new_host):
@@ -98,7 +89,8 @@ ORPHANER = """
 import os, signal, sys
 from pathlib import Path
 from ucm.store import PageFormat, Store, StoreOptions
-store = Store(StoreOptions(Path(sys.argv[1]), 8 << 20, remote_url=sys.argv[2]), [PageFormat("", 1)])
+options = StoreOptions(Path(sys.argv[1]), 8 << 20, remote_url=sys.argv[2], secret="none")
+store = Store(options, [PageFormat("", 1)])
 store.remote.supervisor.wait_connected(60)
 os.kill(store.remote.supervisor.agent_pid, signal.SIGSTOP)
 print(store.remote.supervisor.agent_pid, flush=True)

@@ -5,9 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.remotes.hosts import object_names, publish, record_calls, stage_all
-from tests.support.stores import FORMAT, MIB, chain, eventually, put, restore
+from tests.support.stores import FORMAT, MIB, chain, eventually, restore
 from ucm.store import Need, PageFormat, StoreError, TierCounts
-from ucm.store.remote import uploader
 
 STATE = PageFormat("state", 3000, chained=False)
 
@@ -100,20 +99,6 @@ def test_a_spoiled_page_falls_back_to_an_earlier_window(folder, new_host, spoile
     )
     needs = [Need(store.shelf("ns", FORMAT)), Need(store.shelf("ns", STATE), 1)]
     assert stage_all(store, keys, needs) == (20, 8, "corrupt")
-
-
-def test_the_upload_queue_is_bounded_and_holds_no_pins(folder, new_host, monkeypatch):
-    monkeypatch.setattr(uploader, "MAX_QUEUED_PAGES", 20)
-    folder.stop()
-    store = new_host(folder)
-    shelf = store.shelf("ns", FORMAT)
-    for name in "abcde":
-        put(shelf, chain(name, 10))
-    assert not store.flush(30)
-    assert (store.stats()["remote"].dropped_writes, store.stats()["host"].pinned_pages) == (30, 0)
-    folder.start()
-    eventually(lambda: store.flush(1))
-    assert folder.names() == set(object_names(shelf, chain("d", 10) + chain("e", 10)))
 
 
 def test_a_bad_url_stops_the_start(new_host):

@@ -9,6 +9,10 @@ import socket
 import sys
 import time
 
+from tests.support.stores import SECRET
+from ucm.store.remote.names import UNKNOWN_OWNER
+from ucm.store.remote.seal import Seal
+
 
 class Unavailable(Exception):
     """The server's program is not installed."""
@@ -21,7 +25,8 @@ class Remote:
         start()        serves at `url`, also after `stop`
         stop()         kills the server
         names()        the set of the names of ucm's objects
-        spoil(names)   flips one bit in each of these objects
+        get(name)      an object's bytes
+        set(name, value)   stores an object, in place of any that is there
         lose(names)    deletes these objects, as eviction would
     """
 
@@ -61,12 +66,19 @@ class Remote:
 
         pytest.skip(f"{type(self).__name__} has no `age`, which the tests of expiry need")
 
+    def spoil(self, names):
+        """Flips one bit in each of these objects."""
+        for name in names:
+            self.set(name, flipped(self.get(name)))
+
     def pages(self):
-        """The ids of the pages of which it holds anything."""
+        """What stands for each page with which one of its objects begins."""
         return {name[:32] for name in self.names()}
 
     def names_of(self, ids):
-        return {name for name in self.names() if name[:32] in set(ids)}
+        """The objects that begin with one of these pages."""
+        keys = {name[:32] for name in Seal(SECRET).names(UNKNOWN_OWNER, ids, range(1))}
+        return {name for name in self.names() if name[:32] in keys}
 
     @contextlib.contextmanager
     def stalled(self, *processes):

@@ -5,10 +5,12 @@ import os
 import sqlite3
 import sys
 import tempfile
+import time
 import tomllib
+import zlib
 from pathlib import Path
 
-from tests.support.remotes.base import Remote, flipped
+from tests.support.remotes.base import Remote
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "sqlite_backend"
 
@@ -34,9 +36,16 @@ class SharedFolder(Remote):
     def names(self):
         return set(self.files())
 
-    def spoil(self, names):
-        for path in map(self.files().get, names):
-            path.write_bytes(flipped(path.read_bytes()))
+    def get(self, name):
+        return self._file(name).read_bytes()
+
+    def set(self, name, value):
+        self._file(name).parent.mkdir(parents=True, exist_ok=True)
+        self._file(name).write_bytes(value)
+
+    def _file(self, name):
+        bucket = zlib.crc32(name.partition("-")[0].encode()) % 1024
+        return self.path / f"ucm-remote-v1/{bucket:03x}/{name}.kv"
 
     def lose(self, names):
         for path in map(self.files().get, names):
@@ -71,10 +80,11 @@ class ExampleDatabase(SharedFolder):
             return set()
         return {name for (name,) in self._run("SELECT name FROM pages")}
 
-    def spoil(self, names):
-        for name in names:
-            [(data,)] = self._run("SELECT data FROM pages WHERE name = ?", name)
-            self._run("UPDATE pages SET data = ? WHERE name = ?", flipped(data), name)
+    def get(self, name):
+        return self._run("SELECT data FROM pages WHERE name = ?", name)[0][0]
+
+    def set(self, name, value):
+        self._run("REPLACE INTO pages VALUES (?, ?, ?, ?)", name, time.time(), len(value), value)
 
     def lose(self, names):
         for name in names:

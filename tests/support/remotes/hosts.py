@@ -8,6 +8,8 @@ import psutil
 
 from tests.support.stores import FORMAT, assert_content, chain, eventually, put
 from ucm.store.labels import NO_LABEL
+from ucm.store.remote.link import stretch_of
+from ucm.store.remote.objects import Objects
 
 KEYS = chain("a", 60)
 
@@ -20,13 +22,13 @@ def publish(store, keys=KEYS, fmt=FORMAT, parts=None, label=NO_LABEL, namespace=
 
 
 def record_calls(store):
-    """The backend calls that the store makes from now on, as (method, arguments, thread)."""
+    """The calls that the store makes of its agent from now on, as (method, arguments, thread)."""
     supervisor, calls = store.remote.supervisor, []
     call = supervisor.call
 
-    def recorded(method, *arguments, **options):
-        calls.append((method, arguments, threading.current_thread()))
-        return call(method, *arguments, **options)
+    def recorded(method, *arguments):
+        calls.append((method.__name__, arguments, threading.current_thread()))
+        return call(method, *arguments)
 
     supervisor.call = recorded
     return calls
@@ -36,11 +38,11 @@ def before_first(method, store, fault):
     supervisor, faults, turn = store.remote.supervisor, [fault], threading.Lock()
     call = supervisor.call
 
-    def with_fault(called, *arguments, **options):
+    def with_fault(called, *arguments):
         with turn:  # no other batch slips past the fault
-            if called == method and faults:
+            if called.__name__ == method and faults:
                 faults.pop()()
-        return call(called, *arguments, **options)
+        return call(called, *arguments)
 
     supervisor.call = with_fault
 
@@ -52,9 +54,27 @@ def stall(remote, store):
     return psutil.Process(pid)
 
 
-def object_names(shelf, keys):
-    """The remote's name for each part of each page that is stored without a tenant."""
-    return [f"{page}-{part}" for page in shelf.ids(keys) for part in shelf.parts]
+def object_names(shelf, keys, label=NO_LABEL):
+    """The remote's name for each part of each page. A pack has the name of its first."""
+    stretch = stretch_of(shelf, shelf.ids(keys), label.tenant)
+    return shelf.store.remote.link.seal.names(stretch.owner, stretch.ids, stretch.parts)
+
+
+def held_pages(shelf, keys, label=NO_LABEL):
+    """How many pages of this chain the remote holds, as a server finds them."""
+    supervisor = shelf.store.remote.supervisor
+    stretch = stretch_of(shelf, shelf.ids(keys), label.tenant)
+    eventually(lambda: supervisor.wait_connected(60), 60)
+    return sum(supervisor.at_leisure(Objects.has, stretch, []))
+
+
+def publish_in_steps(store, keys, step, **options):
+    """As a conversation grows. Each step begins an object, whatever the backend."""
+    shelf = store.shelf("ns", FORMAT)
+    for at in range(0, len(keys), step):
+        assert put(shelf, keys[at : at + step], keys[at - 1] if at else None, **options)
+        assert store.flush(60)
+    return shelf
 
 
 def is_healthy(store):

@@ -13,7 +13,7 @@ from unittest import mock
 
 import urllib3
 
-from tests.support.remotes.base import Remote, flipped, free_port, program, wait_for_port
+from tests.support.remotes.base import Remote, free_port, program, wait_for_port
 
 USER, SECRET = "dummyuser", "dummysecret"
 CLIENT_ENV = {
@@ -108,10 +108,11 @@ class Minio(Remote):
         listed = (each for page in pages for each in page.get("Contents", ()))
         return {each["Key"].removeprefix(self.PREFIX) for each in listed}
 
-    def spoil(self, names):
-        for name in names:
-            value = self.client.get_object(**self._place(Key=name))["Body"].read()
-            self.client.put_object(**self._place(Key=name), Body=flipped(value))
+    def get(self, name):
+        return self.client.get_object(**self._place(Key=name))["Body"].read()
+
+    def set(self, name, value):
+        self.client.put_object(**self._place(Key=name), Body=value)
 
     def lose(self, names):
         keys = [{"Key": self.PREFIX + name} for name in names]

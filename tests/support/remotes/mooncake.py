@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
@@ -44,17 +45,15 @@ print("setup", code, flush=True)
 sys.stdin.read()
 """
 
-VANDAL = """
-import os, sys
+CLIENT = """
+import pickle, sys
 from mooncake.store import MooncakeDistributedStore
 client = MooncakeDistributedStore()
 assert client.setup("127.0.0.1", "P2PHANDSHAKE", 0, 64 << 20, "tcp", "", sys.argv[1]) == 0
-for key in sys.stdin.read().split():
-    value = bytearray(client.get(key))
-    value[len(value) // 2] ^= 1
-    assert client.remove(key, True) == 0
-    assert sys.argv[2] == "lose" or client.put(key, bytes(value)) == 0
-os._exit(0)
+with open(int(sys.argv[2]), "wb", 0) as replies:
+    while True:
+        method, *arguments = pickle.load(sys.stdin.buffer)
+        replies.write(pickle.dumps(getattr(client, method)(*arguments)))
 """
 
 
@@ -91,7 +90,7 @@ class Mooncake(Remote):
 
     def start(self):
         """Starts empty, on the same address every time."""
-        self.processes = []
+        self.processes, self._client = [], None
         self.master = self.add_master(self.port, self.metrics_port)
         self.node = self.add_node()
 
@@ -121,13 +120,30 @@ class Mooncake(Remote):
         names = {key.removeprefix("ucm-v1/") for key in self.keys() if key.startswith("ucm-v1/")}
         return {name for name in names if not name.startswith("canary")}
 
-    def spoil(self, names, how="spoil"):
-        keys = " ".join(f"ucm-v1/{name}" for name in names)
-        argv = [sys.executable, "-c", VANDAL, self.address, how]
-        subprocess.run(argv, input=keys, text=True, check=True, capture_output=True)
+    def get(self, name):
+        return self._call("get", f"ucm-v1/{name}")
+
+    def set(self, name, value):
+        self.lose([name])
+        assert self._call("put", f"ucm-v1/{name}", value) == 0
 
     def lose(self, names):
-        self.spoil(names, "lose")
+        for name in names:
+            self._call("remove", f"ucm-v1/{name}", True)
+
+    def _call(self, *message):
+        """The client is a process of its own, since it takes over signals."""
+        if self._client is None:
+            ours, theirs = os.pipe()
+            argv = [sys.executable, "-c", CLIENT, self.address, str(theirs)]
+            quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+            process = subprocess.Popen(argv, stdin=subprocess.PIPE, pass_fds=[theirs], **quiet)
+            os.close(theirs)
+            self.cleanup.enter_context(process), self.cleanup.callback(process.kill)
+            self._client = process.stdin, self.cleanup.enter_context(os.fdopen(ours, "rb"))
+        requests, replies = self._client
+        pickle.dump(message, requests), requests.flush()
+        return pickle.load(replies)
 
     def age(self, seconds):
         """The hosts date the objects, so it is their clock that has to move."""

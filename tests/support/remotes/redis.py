@@ -52,6 +52,13 @@ class Redis(Remote):
     def names(self):
         return set(self._keys())
 
+    def get(self, name):
+        client, key = self._keys()[name]
+        return client.get(key)
+
+    def set(self, name, value):
+        self.clients[0].set("ucm-v1/{" + name.replace("-", "}-"), value, ex=10 * 365 * 86400)
+
     def spoil(self, names):
         for client, key in map(self._keys().get, names):
             client.set(key, flipped(client.get(key)), keepttl=True)

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -22,6 +23,7 @@ from ucm.cache.base import Cache, Outcome, Prefix
 from ucm.integration.patching import Original
 from ucm.integration.sglang import legacy
 from ucm.integration.sglang.length_limit import LengthLimit
+from ucm.integration.sglang.offers import keys_up_to
 from ucm.integration.sglang.pools.base import PoolSet
 from ucm.integration.sglang.reports import Reports
 from ucm.integration.sglang.resume_points import ResumePoints
@@ -152,6 +154,7 @@ class Admission:
                 has_tail = device_tokens < len(key)
                 ticket.keys = wrapper._tail_hashes(key, result, device_tokens) if has_tail else ()
                 ticket.probed_tokens = device_tokens
+                ticket.device_keys = partial(keys_up_to, wrapper.cache, result.last_device_node)
             return result
         self._requests[req.rid] = req
         ticket.matched_tokens = device_tokens

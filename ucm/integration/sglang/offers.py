@@ -135,7 +135,7 @@ class Offers:
         """Applies `keep_s` to the pages that were stored earlier, which no offload covers."""
         if isinstance(node, int):  # A streaming session has a stand-in.
             pages = ticket.prompt_tokens // tree.page_size
-            self._cache.requests.keep(ticket, _keys_up_to(tree, node)[:pages])
+            self._cache.requests.keep(ticket, keys_up_to(tree, node)[:pages])
 
     # The offloads under way
 
@@ -175,7 +175,8 @@ class Offers:
         return original(scheduler, *args, **kwargs)
 
 
-def _keys_up_to(tree: Any, node: int) -> list[str]:
+@contained("reading SGLang's tree", ())
+def keys_up_to(tree: Any, node: int) -> Sequence[str]:
     return tree.tree_core.get_prefix_hash_values(node) + tree.tree_core.get_hash_values(node)
 
 
@@ -195,7 +196,7 @@ def _offers(wrapper: Any, node: int, with_head: bool) -> list[Offer]:
 
 
 def _head(tree: Any, node: int) -> Offer | None:
-    keys = _keys_up_to(tree, node)
+    keys = keys_up_to(tree, node)
     slots = tree.path_device_indices(node)
     return Offer(KV, keys, slots) if len(slots) == len(keys) * tree.page_size else None
 

@@ -43,6 +43,7 @@ class SglangTicket(cache.Ticket):
     state: State = State.WAITING
     probed_tokens: int = -1  # how many the device had at the last probe
     keys: Sequence[str] = ()  # of the pages after those
+    device_keys: Callable[[], Sequence[str]] = tuple  # asks the tree for those of the device
     matched_tokens: int | None = None  # how many the device had at the last external match
     prefetch: Callable[[Any], None] | None = None  # SGLang's own, which waits for the pages
     epoch: int | None = None  # in which a pipeline's ranks pin its hit
@@ -61,6 +62,11 @@ class SglangTicket(cache.Ticket):
     @property
     def is_held(self) -> bool:
         return self.state in (State.UNVOTED, State.HELD)
+
+    def earlier_keys(self, pages: int) -> Sequence[str]:
+        keys = self.device_keys()[:pages] if pages else ()
+        self.device_keys = lambda: keys  # The node may have left the tree by the next fetch.
+        return keys
 
 
 def ticket_of(req: Any) -> SglangTicket:

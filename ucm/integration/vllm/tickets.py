@@ -43,6 +43,9 @@ class VllmTicket(Ticket):
         self._keys += [adapter + each for each in hashes] if adapter else hashes
         return self._keys
 
+    def earlier_keys(self, pages: int) -> Sequence[Any]:
+        return self.keys()[:pages]
+
 
 class Needs:
     """What a hit needs of each pool. `manager` is vLLM's `KVCacheManager`.

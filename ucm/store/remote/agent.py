@@ -1,4 +1,4 @@
-"""A child process that does all remote I/O, straight into and out of the host tier.
+"""A child process that does all remote I/O and all sealing, into and out of the RAM tier.
 
 It is a process because a thread cannot be stopped: a read from a dead NFS server never returns,
 and Mooncake's client holds the GIL while it connects and takes over signals. Once the child has
@@ -13,18 +13,29 @@ import os
 import queue
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, Pipe
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from ucm.logger import init_logger
 from ucm.store.remote.agent_main import AgentSpec
-from ucm.store.remote.backends.base import BackendOptions, RemoteError, RemoteUrl
+from ucm.store.remote.backends.base import RemoteError
 
 logger = init_logger(__name__)
 
 _PROGRAM = "from ucm.store.remote.agent_main import main; main()"
 START_TIMEOUT_S = 60.0
+# For calls whose work grows with the size of a tier. A server's periodic ping still sees a stall.
+LONG_CALL_S = 600.0
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Method = Callable[Concatenate[Any, P], R]  # of `Backend` or `Objects`
+
+
+class Call(Protocol):
+    def __call__(self, method: Method[P, R], /, *arguments: P.args, **named: P.kwargs) -> R:
+        """Runs the method in an agent. Raises RemoteError."""
 
 
 class Agent:
@@ -40,7 +51,7 @@ class Agent:
         pairs = [Pipe() for _ in range(callers)]
         try:
             connection_fds = [theirs.fileno() for _, theirs in pairs]
-            self._process = _spawn(connection_fds, [spec.memory_fd, *held_fds])
+            self._process = _spawn(connection_fds, held_fds)
         finally:
             for _, theirs in pairs:
                 theirs.close()
@@ -63,9 +74,14 @@ class Agent:
             self.kill(str(error))
             raise
 
-    def call(self, method: str, *arguments: object, timeout_s: float | None = None) -> Any:
-        """Calls a method of `Backend`. One that stalls kills the process, without reaping it."""
-        return self._exchange((method, arguments), timeout_s or self._spec.options.stall_timeout_s)
+    def within(self, timeout_s: float) -> Call:
+        """A call that takes longer kills the process, without reaping it."""
+
+        def call(method: Method[P, R], /, *arguments: P.args, **named: P.kwargs) -> R:
+            result: R = self._exchange((method.__qualname__, arguments, named), timeout_s)
+            return result
+
+        return call
 
     def kill(self, reason: str) -> None:
         self._stop_reason = self._stop_reason or reason
@@ -99,14 +115,9 @@ class Agent:
 
 
 @contextlib.contextmanager
-def visiting_agent(
-    url: RemoteUrl, options: BackendOptions, content: bytes = bytes(1)
-) -> Iterator[Agent]:
-    """An agent that belongs to no store. Its memory is a copy of `content`."""
-    with open(os.memfd_create("ucm-visit"), "r+b") as memory:
-        memory.write(content)
-        memory.flush()
-        agent = Agent(AgentSpec(url, memory.fileno(), len(content), options), callers=1)
+def visiting_agent(spec: AgentSpec) -> Iterator[Agent]:
+    """An agent that belongs to no store. It takes one caller for each buffer."""
+    agent = Agent(spec, callers=spec.buffers)
     try:
         agent.start(START_TIMEOUT_S)
         yield agent

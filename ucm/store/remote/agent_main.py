@@ -1,4 +1,4 @@
-"""The agent process: maps the host tier and runs one backend's calls, one thread a connection."""
+"""The agent process: maps the host tier and runs the calls, one thread for each connection."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
-from ucm.store.remote.backends.base import Backend, BackendOptions, RemoteError, RemoteUrl
+from ucm.store.remote.backends.base import BackendOptions, RemoteError, RemoteUrl
+from ucm.store.remote.objects import Objects
+from ucm.store.remote.parts import Buffers
+from ucm.store.remote.seal import Seal
 from ucm.store.tiers import with_retries
 
 _PR_SET_PDEATHSIG = 1
@@ -24,9 +27,11 @@ _PREFAULT_BYTES = 16 << 20
 @dataclass(frozen=True)
 class AgentSpec:
     url: RemoteUrl
-    memory_fd: int
-    memory_bytes: int
     options: BackendOptions
+    seal: Seal
+    buffers: int
+    buffer_bytes: int
+    ram_fd: int | None = None  # of the RAM tier's pages
     prefault: bool = False
 
 
@@ -37,21 +42,26 @@ def main() -> NoReturn:
     os.umask(0)  # the file backend chooses every mode itself
     first, *others = (Connection(int(fd)) for fd in sys.argv[1:])
     try:
-        backend = _open_backend(first.recv())
+        callees = _open(first.recv())
     except Exception as error:
         first.send((False, _describe(error)))
         os._exit(1)
     first.send((True, None))
     for connection in others:
-        threading.Thread(target=_serve, args=(backend, connection), daemon=True).start()
-    _serve(backend, first)
+        threading.Thread(target=_serve, args=(callees, connection), daemon=True).start()
+    _serve(callees, first)
 
 
-def _open_backend(spec: AgentSpec) -> Backend:
-    memory = memoryview(mmap.mmap(spec.memory_fd, spec.memory_bytes))
+def _open(spec: AgentSpec) -> dict[str, object]:
+    """The objects that take calls, by the names of their classes."""
+    ram = memoryview(b"" if spec.ram_fd is None else mmap.mmap(spec.ram_fd, 0))
     if spec.prefault:
-        threading.Thread(target=_prefault, args=(memory,), daemon=True).start()
-    return spec.url.open(memory, spec.options)
+        threading.Thread(target=_prefault, args=(ram,), daemon=True).start()
+    fd = os.memfd_create("ucm-buffers")  # it takes memory only where it is touched
+    os.ftruncate(fd, spec.buffers * spec.buffer_bytes)
+    buffers = Buffers(memoryview(mmap.mmap(fd, 0)), spec.buffer_bytes)
+    backend = spec.url.open(buffers.memory, spec.options)
+    return {"Backend": backend, "Objects": Objects(spec.url, backend, spec.seal, buffers, ram)}
 
 
 def _prefault(memory: memoryview) -> None:
@@ -63,12 +73,14 @@ def _prefault(memory: memoryview) -> None:
         madvise(ctypes.c_void_p(address + at), ctypes.c_size_t(size), _MADV_POPULATE_READ)
 
 
-def _serve(backend: Backend, connection: Connection) -> NoReturn:
+def _serve(callees: dict[str, object], connection: Connection) -> NoReturn:
     try:
         while True:
-            method, arguments = connection.recv()
+            name, arguments, keywords = connection.recv()
+            callee, method = name.split(".")
+            call = partial(getattr(callees[callee], method), *arguments, **keywords)
             try:
-                reply = (True, with_retries(partial(getattr(backend, method), *arguments)))
+                reply = (True, with_retries(call))
             except Exception as error:
                 reply = (False, _describe(error))
             connection.send(reply)

@@ -3,12 +3,13 @@
     KEY TAG TENANT-PART    32, 8 and 12 hexadecimal digits with nothing between, and a decimal
     KEY-PART               a page of no known tenant, as 0.1.0 stored all of them
 
-KEY is the page's id, TAG stands for its namespace, and PART is the part's global number.
+KEY stands for a page, TAG for its namespace, and PART is a part's global number. The releases up to
+0.2 wrote the page's id, tag and tenant as they are. `Seal` now disguises all three.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ucm.store.labels import UNKNOWN_TENANT
@@ -34,8 +35,12 @@ class Owner(NamedTuple):
         endings = [f"{digits}-{part}" for part in parts]
         return [page + ending for page in ids for ending in endings]
 
+    def wider(self) -> list[Owner]:
+        """The selections that include this one."""
+        return [Owner(tag, tenant) for tag in (None, self.tag) for tenant in (None, self.tenant)]
+
     def includes(self, other: Owner) -> bool:
-        return self.tag in (None, other.tag) and self.tenant in (None, other.tenant)
+        return self in other.wider()
 
     def pattern(self) -> str:
         """A regular expression for the start of the names that this selection includes."""
@@ -49,6 +54,26 @@ class Owner(NamedTuple):
 
 
 UNKNOWN_OWNER = Owner(None, UNKNOWN_TENANT)
+
+
+class Owners(frozenset[Owner]):
+    """Several selections, which one listing serves."""
+
+    def includes(self, other: Owner) -> bool:
+        return not self.isdisjoint(other.wider())
+
+    def pattern(self) -> str:
+        return f"({'|'.join(sorted(owner.pattern() for owner in self))})"
+
+
+class Stretch(NamedTuple):
+    """Some parts of some pages of one shelf. Chained pages follow one another in their prefix."""
+
+    owner: Owner
+    ids: Sequence[str]
+    parts: range
+    stored_bytes: int  # of one part
+    is_chained: bool
 
 
 def page_of(name: str) -> str:

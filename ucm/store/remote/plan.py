@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ucm.store.fetch import Plan
-from ucm.store.pages import Key, Shelf
+from ucm.store.pages import Need
+from ucm.store.remote.backends.base import RemoteUrl
 from ucm.store.tiers import Tier
 
-# Takes some pages of several shelves, and says for each page in turn whether the remote has it.
-Ask = Callable[[Sequence[tuple[Shelf, Sequence[Key]]]], list[bool]]
+# Says whether the remote has each of these pages of a query. It may answer for only the first few.
+Ask = Callable[[Need, Sequence[int]], list[bool]]
 
 _GROWTH = 16
 _WINDOW_GROWTH = 4
@@ -17,62 +18,45 @@ _MAX_QUESTION_OBJECTS = 4096
 
 
 class RemotePlan(Plan):
-    def extend(self, ask: Ask, first_objects: int) -> None:
-        """Lengthens the plan with the pages that the remote tier has.
-
-        The first question names about `first_objects` objects, so a miss costs one round trip.
-        Larger questions follow only while the prefix goes on.
-        """
-        needs = [need for need, _ in self._found]
-        objects_a_page = sum(len(need.shelf.parts) for need in needs)
-        step = max(first_objects // objects_a_page, 1)
-        starts = [max(self.pages + 1 - (need.window or 1), 0) for need in needs]
-        while True:
-            end = min(self._unbroken() + step, self._upto)
-            self._ask(ask, starts, end)
-            if end == self._upto or self._unbroken() < end:
-                break
-            starts = [end] * len(needs)
-            most = max(_MAX_QUESTION_OBJECTS // objects_a_page, 1)
-            step = most if first_objects > 1 else min(step * _GROWTH, most)
-        self.pages = self._longest(end)
-
-    def assume_remote(self) -> None:
-        """Takes the remote to have every page that is needed in full and is not on this host."""
-        absent, remote = bytes([Tier.ABSENT]), bytes([Tier.REMOTE])
+    def extend(self, ask: Ask, url: RemoteUrl) -> None:
+        """Lengthens the plan with the pages that the remote has. A miss takes one question."""
+        end = self._upto
         for need, tiers in self._found:
             if need.window is None:
-                tiers[:] = tiers.replace(absent, remote)
-        self.pages = self._longest(self._upto)
+                end = _follow(ask, url, need, tiers, end)
+        if end > self.pages:
+            self._find_windows(ask, url, end)
+        self.pages = self._longest(end)
 
-    def extend_to_window(self, ask: Ask) -> None:
-        """Like `extend` for a model with windows, where every page that is asked about is billed.
-
-        A window was stored after the pages before it. So only the first of those is asked about,
-        and then windows, from the end of the prompt backwards until a whole one is found.
-        """
-        local, gap, limit = self.pages, self._unbroken(), self._upto
-        windows = [need.window for need, _ in self._found]
-        if gap < limit:
-            self._ask(ask, [limit if window else gap for window in windows], gap + 1)
-            if self._unbroken() == gap:
-                limit = gap
-        self.assume_remote()
-        widest = max(window or 0 for window in windows)
-        end, step, floor = limit, widest + 1, max(local + 1 - widest, 0)
-        while end > floor and self._longest(limit) <= max(local, end + widest - 2):
-            start = max(end - step, floor)
-            self._ask(ask, [start] * len(windows), end)
+    def _find_windows(self, ask: Ask, url: RemoteUrl, limit: int) -> None:
+        """Asks from the end of the prefix backwards, until a whole window is found."""
+        windows = [(need, tiers) for need, tiers in self._found if need.window is not None]
+        widest = max((need.window or 0 for need, _ in windows), default=0)
+        most = _MAX_QUESTION_OBJECTS // max(len(need.shelf.parts) for need, _ in self._found)
+        step = widest + 1 if url.is_metered else most
+        end, floor = limit, max(self.pages + 1 - widest, 0)
+        while windows and end > floor and self._longest(limit) <= max(self.pages, end + widest - 2):
+            start = max(end - min(step, most), floor)
+            for need, tiers in windows:
+                if pages := [page for page in range(start, end) if not tiers[page]]:
+                    _note(tiers, pages, ask(need, pages))
             end, step = start, step * _WINDOW_GROWTH
-        self.pages = self._longest(limit)
 
-    def _ask(self, ask: Ask, starts: Sequence[int], end: int) -> None:
-        questions: list[tuple[Shelf, Sequence[Key]]] = []
-        places: list[tuple[bytearray, int]] = []
-        for (need, tiers), start in zip(self._found, starts, strict=True):
-            pages = [page for page, tier in enumerate(tiers[start:end], start) if not tier]
-            questions.append((need.shelf, [self._query.keys[page] for page in pages]))
-            places += [(tiers, page) for page in pages]
-        for (tiers, page), found in zip(places, ask(questions) if places else [], strict=True):
-            if found:
-                tiers[page] = Tier.REMOTE
+
+def _follow(ask: Ask, url: RemoteUrl, need: Need, tiers: bytearray, end: int) -> int:
+    """Returns the first page that no tier has. The questions grow while the prefix goes on."""
+    most = _MAX_QUESTION_OBJECTS // (1 if url.object_bytes else len(need.shelf.parts))
+    step = most if url.object_bytes else max(url.objects_per_round_trip // len(need.shelf.parts), 1)
+    while (gap := tiers.find(Tier.ABSENT, 0, end)) >= 0:
+        pages = range(gap, min(gap + step, end))
+        _note(tiers, pages, found := ask(need, pages))
+        if False in found and not tiers[lacking := gap + found.index(False)]:
+            return lacking
+        step = most if url.objects_per_round_trip > 1 else min(step * _GROWTH, most)
+    return end
+
+
+def _note(tiers: bytearray, pages: Sequence[int], found: Sequence[bool]) -> None:
+    for page, is_there in zip(pages, found, strict=False):
+        if is_there and not tiers[page]:
+            tiers[page] = Tier.REMOTE

@@ -5,16 +5,14 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
-from ucm.store.remote.agent import START_TIMEOUT_S, Agent
+from ucm.store.remote.agent import LONG_CALL_S, START_TIMEOUT_S, Agent, Call, Method, P, R
 from ucm.store.remote.agent_main import AgentSpec
-from ucm.store.remote.backends.base import RemoteError, Usage
+from ucm.store.remote.backends.base import Backend, RemoteError
+from ucm.store.remote.objects import Objects
 from ucm.store.tiers import Health
 
-# For calls whose work grows with the size of a tier. The periodic ping still catches a stall.
-LONG_CALL_S = 600.0
 _LEISURE_S = 86400.0
 _PROBES_A_METERED_PING = 15
 
@@ -24,21 +22,22 @@ class AgentSupervisor:
 
     `callers` is the most threads that will be in `call` at once. `share_ownership` opens a file
     that keeps this process's slots from being reused. Each agent holds one, because an agent that
-    is stuck in the kernel can outlive this process and still complete a read.
+    is stuck in the kernel can outlive this process and still complete a read. `join` runs at each
+    connection, and keeps the tier off if it raises RemoteError.
     """
 
     def __init__(
         self,
         spec: AgentSpec,
-        chunks: Sequence[tuple[int, int]],
         callers: int,
         probe_interval_s: float,
         share_ownership: Callable[[], int],
+        join: Callable[[Call], None],
     ) -> None:
         self.health = Health(f"The remote tier {spec.url}", "is back on", probe_interval_s)
-        self.usage = Usage()
         self._spec = spec
-        self._chunks = list(chunks)
+        self._join = join
+        self._ram_fd = spec.ram_fd or 0
         self._callers = callers + 1  # this object's own thread calls too
         self._anchor = ""
         self._share_ownership = share_ownership
@@ -49,6 +48,8 @@ class AgentSupervisor:
         self._changed = self.health.changed
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="ucm-remote-watch", daemon=True)
+
+    def start(self) -> None:
         self._thread.start()
 
     @property
@@ -62,8 +63,8 @@ class AgentSupervisor:
             self._changed.wait_for(lambda: self._serving or not self.health.is_on, timeout_s)
             return self._serving is not None
 
-    def call(self, method: str, *arguments: object, timeout_s: float | None = None) -> Any:
-        """Calls a method of `Backend`. Nothing touches the memory it named once this has ended.
+    def call(self, method: Method[P, R], /, *arguments: P.args, **named: P.kwargs) -> R:
+        """Nothing touches the slots that it named once this has ended.
 
         The agent has already retried what was worth it. If the call fails all the same, the agent
         is killed, because a failed transfer may still be running.
@@ -71,8 +72,11 @@ class AgentSupervisor:
         agent = self._serving
         if agent is None:
             raise RemoteError("the remote tier is off")
+        # A metered remote is given so much at once that only its backend can tell a stall.
+        is_brief = method in (Objects.has, Objects.read) and not self._spec.url.is_metered
+        timeout_s = self._spec.options.stall_timeout_s if is_brief else LONG_CALL_S
         try:
-            result = agent.call(method, *arguments, timeout_s=timeout_s)
+            result = agent.within(timeout_s)(method, *arguments, **named)
         except RemoteError as error:
             agent.kill(str(error))
             self._switch_off(agent, error)
@@ -81,12 +85,17 @@ class AgentSupervisor:
         self._answered_at = time.monotonic()
         return result
 
-    def call_at_leisure(self, method: str, *arguments: object) -> Any:
-        """For a call that names no memory. Its failure or slowness says nothing about health."""
+    def at_leisure(self, method: Method[P, R], /, *arguments: P.args, **named: P.kwargs) -> R:
+        """For a call that names no slot. Its failure or slowness says nothing about health."""
         agent = self._serving
         if agent is None:
             raise RemoteError("the remote tier is off")
-        return agent.call(method, *arguments, timeout_s=_LEISURE_S)
+        return agent.within(_LEISURE_S)(method, *arguments, **named)
+
+    def reconnect(self, error: RemoteError) -> None:
+        if agent := self._serving:
+            agent.kill(str(error))
+            self._switch_off(agent, error)
 
     def close(self, timeout_s: float) -> None:
         with self._changed:
@@ -107,7 +116,7 @@ class AgentSupervisor:
             except (RemoteError, OSError) as error:
                 self._switch_off(self._agent, error)
             self._closed.wait(self.health.idle_s())
-        del self._share_ownership  # it keeps this process attached to the RAM tier
+        del self._share_ownership, self._join  # they keep this process attached to the RAM tier
         if self._agent:
             self._agent.kill("closed")
             self._agent.reap()
@@ -115,7 +124,7 @@ class AgentSupervisor:
     def _look_after(self, agent: Agent) -> None:
         try:
             if not agent.usable or time.monotonic() >= self._answered_at + self._quiet_s:
-                agent.call("ping")
+                agent.within(self._spec.options.stall_timeout_s)(Backend.ping)
                 self._answered_at = time.monotonic()
         except RemoteError as error:
             agent.kill(str(error))
@@ -126,10 +135,13 @@ class AgentSupervisor:
         agent = self._agent
         if agent is None or not agent.usable:
             agent = self._replace_agent()
-        self._anchor = agent.call("connect", self._anchor, True)
+        call, size = agent.within(self._spec.options.stall_timeout_s), self._spec.buffer_bytes
+        self._anchor = call(Backend.connect, self._anchor, True)
+        self._join(call)
         try:
-            agent.call("check")
-            agent.call("register", self._chunks, timeout_s=LONG_CALL_S)
+            call(Backend.check)
+            buffers = [(number * size, size) for number in range(self._spec.buffers)]
+            agent.within(LONG_CALL_S)(Backend.register, buffers)
         except RemoteError as error:
             agent.kill(str(error))
             raise
@@ -143,7 +155,7 @@ class AgentSupervisor:
             self._agent.reap()  # if the kernel cannot end it, no further agents pile up
         ownership = self._share_ownership()
         try:
-            agent = Agent(self._spec, self._callers, [ownership])
+            agent = Agent(self._spec, self._callers, [ownership, self._ram_fd])
         finally:
             os.close(ownership)
         with self._changed:

@@ -25,6 +25,7 @@ from tests.support.stores import FORMAT, MIB, chain, eventually, put, restore
 from ucm.store import Label, Need, PageFormat, StoreError, TierCounts
 from ucm.store.labels import Selection
 from ucm.store.remote import admin, probe
+from ucm.store.remote.backends import Backend
 
 
 def test_the_test_cluster_and_its_client_listen_on_loopback_only(mooncake, new_host):
@@ -74,7 +75,9 @@ def test_thousands_of_pages_are_dated_at_once(mooncake, new_host):
     fmt, keys = PageFormat("kv", 100), chain("a", 4000)
     store = new_host(mooncake, [fmt], host_size=64 * MIB)
     shelf = publish(store, keys, fmt)
-    assert all(store.remote.supervisor.call("touch", object_names(shelf, keys), fmt.stored_bytes))
+    assert all(
+        store.remote.supervisor.call(Backend.touch, object_names(shelf, keys), fmt.stored_bytes)
+    )
     assert admin.clear(store.options, Selection(older_than_s=3600)).objects == 0
 
 
@@ -140,7 +143,8 @@ def test_without_the_http_port_tenants_can_be_cleared_and_ages_are_refused(moonc
     store = new_host(None, remote_url=url)
     publish(store, label=Label(7))
     assert admin.clear(store.options, Selection(tenant=7)).objects == 120
-    assert mooncake.keys() == ["ucm-v1-cleared"]
+    left = mooncake.keys()
+    assert {key.partition("/")[0] for key in left} == {"ucm-v1-records"}
     with pytest.raises(StoreError, match="metrics_port"):
         admin.clear(store.options, Selection(older_than_s=60))
     with pytest.raises(StoreError, match="metrics_port"):

@@ -46,7 +46,7 @@ def test_a_cluster_over_tls_shares_follows_moved_keys_and_clears(new_host, flavo
 
         assert restore(store.shelf("ns", FORMAT), KEYS, label=label)[0] == TierCounts(remote=60)
         assert store.stats()["remote"].errors == 0
-        assert probe(cluster.url, timeout_s=30).objects == 120
+        assert probe(cluster.url, timeout_s=30).objects == 120 + 1  # the key of the records
         assert "certificate verify failed" in probe(cluster.url.partition("?")[0]).error
         assert admin.clear(store.options, Selection(tenant=7)) == (120, 0)
         assert not cluster.names()

@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.remotes import open_remote
 from tests.support.remotes.client import SIZE, Client, new_names
-from tests.support.remotes.hosts import KEYS, is_healthy, publish, stage_all
+from tests.support.remotes.hosts import KEYS, is_healthy, object_names, publish_in_steps, stage_all
 from tests.support.remotes.minio import SECRET, USER, dummy_credentials
 from tests.support.remotes.relay import Relay
 from tests.support.stores import FORMAT, MIB, chain, eventually, put, restore
@@ -41,7 +41,7 @@ def take_page_requests(relay):
 
 
 @pytest.mark.parametrize("tp", [2, pytest.param(8, marks=pytest.mark.long)])
-def test_32k_tokens_take_512_requests_over_all_ranks_of_a_host(relay, new_host, tp):
+def test_32k_tokens_take_few_requests_over_all_ranks_of_a_host(relay, new_host, tp):
     fmt, keys = PageFormat("kv", 1000, parts=8), chain("a", 512)
 
     def host():
@@ -54,14 +54,14 @@ def test_32k_tokens_take_512_requests_over_all_ranks_of_a_host(relay, new_host, 
     def prefill(shelf):
         for at in range(0, 512, 32):
             put(shelf, keys[at : at + 32], keys[at - 1] if at else None)
-        assert shelf.store.flush(120)
 
     def stage(shelf, keys=keys):
         return stage_all(shelf.store, keys, [Need(shelf)])
 
     with ThreadPoolExecutor(tp) as ranks:
-        list(ranks.map(prefill, host()))
-        assert take_page_requests(relay) == ["PUT"] * 512
+        list(ranks.map(prefill, writers := host()))
+        assert all(shelf.store.flush(120) for shelf in writers)
+        assert 0 < len(take_page_requests(relay)) <= 40
         readers = host()
         stagings = [shelf.store.stage(keys, [Need(shelf)], 120) for shelf in readers]
         for staging in stagings:
@@ -71,7 +71,7 @@ def test_32k_tokens_take_512_requests_over_all_ranks_of_a_host(relay, new_host, 
             assert staging.staged_pages == 512
             staging.release()
         assert readers[0].store.flush(60)
-        assert take_page_requests(relay) == ["GET"] * 512
+        assert 0 < len(take_page_requests(relay)) <= max(40, 10 * tp)  # Each rank asks.
         assert set(ranks.map(lambda shelf: stage(shelf, chain("b", 512)), readers)) == {(0, 0, "")}
         assert 1 <= len(take_page_requests(relay)) <= tp
     whole = new_host(relay, [fmt], host_size=64 * MIB).shelf("ns", fmt)
@@ -81,8 +81,9 @@ def test_32k_tokens_take_512_requests_over_all_ranks_of_a_host(relay, new_host, 
 def test_throttling_is_retried_and_then_costs_only_those_pages(relay, new_host):
     body = b"<Error><Code>SlowDown</Code></Error>"
     slow_down = b"HTTP/1.1 503 Slow Down\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
-    ids = publish(new_host(relay)).ids(KEYS)
-    left = {ids[3]: 2, ids[40]: 1000}
+    shelf = publish_in_steps(new_host(relay), KEYS, 20)
+    ids = [name[:32] for name in object_names(shelf, KEYS)[::2]]
+    left = {ids[20]: 2, ids[40]: 1000}
 
     def throttle(method, path):
         page = path.rpartition("/")[2][:32]
@@ -90,8 +91,8 @@ def test_throttling_is_retried_and_then_costs_only_those_pages(relay, new_host):
         return slow_down if left[page] >= 0 else None
 
     relay.answer, store = throttle, new_host(relay)
-    tiers, staging = restore(store.shelf("ns", FORMAT), KEYS, timeout_s=120)
-    assert (tiers.remote, staging.reason, is_healthy(store)) == (40, "io_error", True)
+    assert stage_all(store, KEYS, [Need(store.shelf("ns", FORMAT))])[1] == 40
+    assert is_healthy(store)
     assert 2 < 1000 - left[ids[40]] < 8
 
 

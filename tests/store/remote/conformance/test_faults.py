@@ -4,7 +4,15 @@ import psutil
 import pytest
 
 from tests.support.remotes import KINDS, open_remote, with_remotes
-from tests.support.remotes.hosts import KEYS, before_first, is_healthy, publish, stall
+from tests.support.remotes.hosts import (
+    KEYS,
+    before_first,
+    held_pages,
+    is_healthy,
+    publish,
+    publish_in_steps,
+    stall,
+)
 from tests.support.stores import FORMAT, MIB, chain, eventually, put, restore
 from ucm.store import Need, PageFormat, TierCounts
 from ucm.store.remote import probe
@@ -31,7 +39,7 @@ def test_down_at_start(remote, new_host, capsys):
     assert restore(shelf, KEYS)[0] == TierCounts(host=60)
     remote.start()
     assert_one_outage_and_recovery(remote, new_host, store, capsys)
-    eventually(lambda: remote.pages() >= set(shelf.ids(KEYS)))
+    eventually(lambda: held_pages(shelf, KEYS) == 60)
 
 
 @with_remotes("file", "mooncake", "redis")
@@ -62,8 +70,7 @@ def test_a_deadline_abandons_the_request_but_not_the_slots(remote, new_host):
     before_first("read", store, lambda: stalled.append(stall(remote, store)))
     tiers, staging = restore(shelf, KEYS, timeout_s=1.0)
     assert (tiers.host, staging.staged_pages) == (5, 5)
-    # A metered remote has not said yet that it has any more.
-    assert staging.reason == ("" if store.remote.url.is_metered else "timeout")
+    assert staging.reason == "timeout"
     # Every other slot changes hands before the late bytes arrive.
     others = [chain(number, 50) for number in range(20)]
     for keys in others:
@@ -91,11 +98,13 @@ def test_a_stall_ends_the_agent_and_frees_the_slots(remote, new_host, capsys):
 
 
 def test_spoiled_objects_are_not_used_and_one_recomputation_heals_them(remote, new_host):
-    ids = publish(new_host(remote)).ids(KEYS)
+    ids = publish_in_steps(new_host(remote), KEYS, 20).ids(KEYS)
     remote.spoil(remote.names_of(ids[20:]))
     store = new_host(remote, host_size=4 * MIB)
     tiers, staging = restore(store.shelf("ns", FORMAT), KEYS)
-    assert (tiers.remote, staging.wanted_pages, staging.reason) == (20, 60, "corrupt")
+    # The bit is flipped in the middle of an object, and the pages before it in a pack are sound.
+    assert 20 <= tiers.remote < (31 if store.remote.url.object_bytes else 21)
+    assert (staging.wanted_pages, staging.reason) == (60, "corrupt")
     assert not remote.names_of(ids[20:21])
     assert is_healthy(store)
     assert store.stats()["remote"].errors > 0

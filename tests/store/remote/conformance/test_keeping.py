@@ -7,7 +7,7 @@ import time
 import pytest
 
 from tests.support.remotes import KINDS, open_remote, with_remotes
-from tests.support.remotes.hosts import KEYS, publish, record_calls
+from tests.support.remotes.hosts import KEYS, held_pages, publish, publish_in_steps, record_calls
 from tests.support.stores import FORMAT, MIB, chain, restore
 from ucm.store import PageFormat, TierCounts
 
@@ -34,22 +34,23 @@ def test_a_hot_prefix_outlives_twice_the_capacity(kind, new_host):
         store.close(), other.close()
 
 
-def test_lost_pages_are_sent_again_heads_first_and_further_hits_cost_nothing(remote, new_host):
+def test_lost_pages_are_sent_again_heads_first_and_further_hits_cost_nothing(
+    remote, new_host, clock
+):
     store = new_host(remote)
-    store.remote._refresher._interval_s = 600
-    shelf = publish(store)
+    shelf = publish_in_steps(store, KEYS, 10)
     ids = shelf.ids(KEYS)
-    lost = ids[:3] + ids[50:]
+    lost = ids[:10] + ids[50:]
     remote.lose(remote.names_of(lost))
+    clock.advance(3600)
     calls = record_calls(store)
     for _ in range(20):
         assert restore(shelf, KEYS)[0] == TierCounts(host=60)
     assert store.flush(60)
     assert [method for method, *_ in calls].count("touch") == 1
-    sent = [name[:32] for method, given, _ in calls if method == "write" for name in given[0]]
-    assert sorted(sent[::2]) == sorted(lost)
-    if store.remote.url.writers == 1:
-        assert sent[::2] == lost
+    sent = [page for method, given, _ in calls if method == "write" for page in given[0].ids]
+    if not store.remote.url.object_bytes:  # Nothing leads to the packs behind a lost one.
+        assert sent == lost
     assert restore(new_host(remote).shelf("ns", FORMAT), KEYS)[0] == TierCounts(remote=60)
 
 
@@ -69,11 +70,12 @@ store.flush(60)
 
 
 @with_remotes("file", "s3")
-def test_pages_queued_at_a_crash_are_sent_by_the_next_server(remote, new_host):
+def test_pages_queued_at_a_crash_are_sent_when_they_are_next_used(remote, new_host):
     tier = new_host(None)
     arguments = [str(tier.options.host_path), remote.url, *sys.path]
     assert subprocess.run([sys.executable, "-c", CRASHING_SERVER, *arguments]).returncode == -9
     assert not remote.names()
-    restarted = new_host(remote, beside=tier)
-    assert restarted.flush(60)
-    assert remote.pages() == set(restarted.shelf("ns", FORMAT).ids(KEYS))
+    shelf = new_host(remote, beside=tier).shelf("ns", FORMAT)
+    assert restore(shelf, KEYS)[0] == TierCounts(host=60)
+    assert shelf.store.flush(60)
+    assert held_pages(shelf, KEYS) == 60

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from tests.support.remotes import with_remotes
-from tests.support.remotes.hosts import object_names, publish, record_calls, stage_all
+from tests.support.remotes.hosts import held_pages, publish, record_calls, stage_all
 from tests.support.stores import FORMAT, MIB, chain, put, restore
 from ucm.store import Need, PageFormat, TierCounts
 
@@ -46,9 +46,9 @@ def test_a_miss_is_one_question_and_a_local_hit_none(remote, new_host):
     assert stage_all(store, chain("a", 10), [Need(shelf)]) == (10, 10, "")
     assert calls == []
     assert stage_all(store, chain("a", 2000), [Need(shelf)]) == (10, 10, "")
-    [(_, (asked, *_), thread)] = calls
-    assert object_names(shelf, chain("a", 11)[10:]) in (asked, asked[0])
-    assert len(asked) <= 8
+    [(_, (asked, _), thread)] = calls
+    assert asked.ids[0] == shelf.ids(chain("a", 11))[10]
+    assert len(asked.ids) <= 4 or store.remote.url.object_bytes
     assert thread is not threading.current_thread()
 
 
@@ -56,9 +56,9 @@ def test_a_miss_is_one_question_and_a_local_hit_none(remote, new_host):
 def test_what_is_there_is_not_sent_again(remote, new_host):
     one, other = new_host(remote), new_host(remote)
     publish(one, chain("a", 20))
-    publish(other, chain("a", 30))
+    shelf = publish(other, chain("a", 30))
     assert other.stats()["remote"].written_bytes == 10 * 2 * FORMAT.part_bytes
-    assert len(remote.pages()) == 30
+    assert held_pages(shelf, chain("a", 30)) == 30
 
 
 @with_remotes("file")

@@ -2,11 +2,11 @@
 
 from tests.support.remotes.hosts import publish
 from tests.support.stores import FORMAT, MIB, eventually
-from ucm.store.remote import probe, upkeep
+from ucm.store.remote import keeper, probe
 
 
 def test_probe_and_stats_report_use_and_measuring_leaves_no_object(remote, new_host, monkeypatch):
-    monkeypatch.setattr(upkeep, "_INTERVAL_S", 0.2)
+    monkeypatch.setattr(keeper, "_SURVEY_INTERVAL_S", 0.2)
     store = new_host(remote, remote_size=128 * MIB)
     publish(store)
     names, least_bytes = remote.names(), 120 * FORMAT.stored_bytes

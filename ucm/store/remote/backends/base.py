@@ -1,8 +1,9 @@
 """What the remote tier asks of a backend, which is its client for one storage system.
 
 An object is an immutable byte string with a name. A backend reads it into, and writes it from, an
-offset in the RAM tier's memory. Backends run in the agent process, where several threads call them
-at once and any call may block for ever. docs/python-api.md says how to add one.
+offset in `memory`, a buffer in which ucm seals and opens pages. Backends run in the agent process,
+where several threads call them at once and any call may block for ever. docs/python-api.md says how
+to add one.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
 from urllib.parse import SplitResult, parse_qsl
 
 from ucm.store.options import StoreError
-from ucm.store.remote.names import UNKNOWN_OWNER, Owner
+from ucm.store.remote.names import UNKNOWN_OWNER, Owner, Owners
 from ucm.store.tiers import TierError
 
 _T = TypeVar("_T")
@@ -222,7 +223,7 @@ class Backend(ABC):
         return [not is_there for is_there in self.touch(names, size)]
 
     def erase(
-        self, owner: Owner, idle_s: float | None, cursor: Any, needs_ages: bool = False
+        self, owner: Owner | Owners, idle_s: float | None, cursor: Any, needs_ages: bool = False
     ) -> Erased:
         """Deletes some of the objects of `owner` that have been unused for `idle_s`.
 

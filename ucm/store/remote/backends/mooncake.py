@@ -45,7 +45,7 @@ from ucm.store.remote.backends.base import (
     url_options,
 )
 from ucm.store.remote.backends.terms import RecordingBackend
-from ucm.store.remote.names import UNKNOWN_OWNER, Owner, page_of, with_released
+from ucm.store.remote.names import UNKNOWN_OWNER, Owner, Owners, page_of, with_released
 
 KEY_PREFIX = "ucm-v1/"
 _USED_PREFIX = "ucm-v1-used/"
@@ -262,7 +262,7 @@ class MooncakeBackend(RecordingBackend):
         return self._dated(names), True if self._unscanned else None
 
     def erase(
-        self, owner: Owner, idle_s: float | None, cursor: Any, needs_ages: bool = False
+        self, owner: Owner | Owners, idle_s: float | None, cursor: Any, needs_ages: bool = False
     ) -> Erased:
         if idle_s is not None:
             return super().erase(owner, idle_s, cursor, needs_ages)

@@ -96,7 +96,8 @@ class Sweeper:
             self._terms.adopt(round(used_bytes / _KEPT_FRACTION) if is_over else cap_bytes)
         with self._lock:
             self._used_bytes, self._fraction = used_bytes, fraction
-        oldest_s = max(objects).idle_s if objects else math.inf
+        # S3 gives ages in whole seconds, and an age of 0 tells nothing.
+        oldest_s = max((each.idle_s for each in objects if each.idle_s > 0), default=math.inf)
         self._lifetime_s = oldest_s * self._terms.capacity_bytes / max(used_bytes, 1)
         return sample
 

@@ -14,12 +14,13 @@ import numpy as np
 from ucm.logger import init_logger
 from ucm.store import _core
 from ucm.store.fetch import Query
-from ucm.store.pages import Key, Need, Reservation, Shelf
+from ucm.store.pages import Need, Reservation
+from ucm.store.remote.agent import LONG_CALL_S
 from ucm.store.remote.backends.base import Read, RemoteError
-from ucm.store.remote.ledger import Mark
+from ucm.store.remote.link import Link, stretch_of
+from ucm.store.remote.names import Stretch
+from ucm.store.remote.objects import Objects
 from ucm.store.remote.plan import RemotePlan
-from ucm.store.remote.supervisor import LONG_CALL_S
-from ucm.store.remote.traffic import Traffic, batch_pages, owner_of
 from ucm.store.tiers import Outcome, Tier
 from ucm.workers import Workers
 
@@ -28,6 +29,9 @@ logger = init_logger(__name__)
 _PEER_POLL_S = 0.002
 _PEER_PATIENCE_S = 0.05
 _POLLS_A_WAIT = 32
+_EARLIER_PAGES = 4096  # within which the pack that holds a page is looked for
+_LEAST_RANGE_BYTES = 8 << 20
+_RANGES_A_READ = 16
 _REMOTE_RUN = re.compile(bytes([Tier.REMOTE]) + b"+")
 
 
@@ -40,8 +44,8 @@ class _Batch(NamedTuple):
 class RemoteTransfer:
     """`plan` asks the remote what it has. Several `readers` then read that in batches, in order.
 
-    A metered remote is not asked: the first page is read, and if it is there then all the others,
-    up to the first that is missing. The ranks of a host share those reads, each taking whole pages.
+    Each rank reads its own parts. Where requests are billed, the ranks of a host share the batches
+    instead, and read whole pages.
 
     `release` abandons the request at any time. A batch being read keeps its slots until its
     thread is back from the agent, and what it brought then stays in RAM for the next request.
@@ -49,19 +53,16 @@ class RemoteTransfer:
 
     tier = Tier.REMOTE
 
-    def __init__(self, traffic: Traffic, readers: Workers, query: Query, deadline: float) -> None:
+    def __init__(self, link: Link, readers: Workers, query: Query, deadline: float) -> None:
         self.wanted_pages = 0
         self.answered_at = self.ended_at = 0.0
-        self._traffic = traffic
-        self._supervisor = traffic.supervisor
+        self._link = link
+        self._supervisor = link.supervisor
         self._readers = readers
-        if traffic.url.is_metered:
+        if link.url.is_metered:
             query = query.with_needs([n._replace(shelf=n.shelf.whole) for n in query.needs])
         self._query = query
         self._deadline = deadline
-        self._began_at = _core.now()
-        self._is_guessing = traffic.url.is_metered and all(n.window is None for n in query.needs)
-        self._end = 0  # no page from here on is wanted
         self._keys = query.keys
         self._finished = threading.Event()
         self._failure: Outcome | None = None
@@ -113,43 +114,36 @@ class RemoteTransfer:
             self._readers.run(self._read_next)
 
     def _plan(self, plan: RemotePlan) -> None:
-        url = self._traffic.url
         self.wanted_pages = plan.pages
-        if self._is_guessing:
-            plan.assume_remote()
-        elif url.is_metered:
-            plan.extend_to_window(self._ask)
-        else:
-            plan.extend(self._ask, url.objects_per_round_trip)
-        self._end = plan.pages
-        batches: deque[_Batch] = deque()
+        plan.extend(self._ask, self._link.url)
         for need, start, tiers in plan.needed():
-            step = batch_pages(need.shelf, self._traffic.batch_bytes, url.objects_per_read)
+            step = self._batch_pages(need, tiers.count(Tier.REMOTE))
             for run in _REMOTE_RUN.finditer(tiers):
                 first, end = start + run.start(), start + run.end()
-                batches += [_Batch(need, at, min(at + step, end)) for at in range(first, end, step)]
-        if batches:  # keep the pages that RAM has already from being evicted for the others
+                starts = range(first, end, step)
+                self._batches += [_Batch(need, at, min(at + step, end)) for at in starts]
+        if self._batches:  # keep the pages that RAM has already from being evicted for the others
             for need, start, _ in plan.needed():
                 self._hold(need.shelf.pin(self._keys[start : plan.pages]).release)
-        if batches and self._is_guessing:
-            need, first, end = batches.popleft()
-            batches.extendleft([_Batch(need, first + 1, end)] if end > first + 1 else [])
-            self._batches.append(_Batch(need, first, first + 1))
-            while self._read_one():
-                pass
-            if self._failure is Outcome.CORRUPT:
-                self._suspect(batches)
-            if self._failure or self._abandoned or self._end == first:
-                self.wanted_pages = max(self.wanted_pages, first + bool(self._failure))
-                return
-        self._batches, self.wanted_pages = batches, self._end
+        self.wanted_pages = plan.pages
 
-    def _ask(self, questions: Sequence[tuple[Shelf, Sequence[Key]]]) -> list[bool]:
-        groups = []
-        for shelf, keys in questions:
-            owner = owner_of(shelf, self._query.label)
-            groups += [owner.names([page], shelf.parts) for page in shelf.ids(keys)]
-        return [False] * len(groups) if self._abandoned else self._traffic.call("has", groups)
+    def _batch_pages(self, need: Need, pages: int) -> int:
+        url, parts, size_bytes = self._link.url, len(need.shelf.parts), self._link.read_bytes
+        page_bytes = need.shelf.format.part_bytes * parts
+        if not url.object_bytes:
+            return max(min(size_bytes // page_bytes, url.objects_per_read // parts), 1)
+        # Each range has a connection of its own, and one connection is slow.
+        even_bytes = max(pages * page_bytes // _RANGES_A_READ, _LEAST_RANGE_BYTES)
+        return max(min(size_bytes, even_bytes) // page_bytes, 1)
+
+    def _ask(self, need: Need, pages: Sequence[int]) -> list[bool]:
+        if self._abandoned:
+            return [False]
+        before = []
+        if self._link.url.object_bytes and need.shelf.format.chained:
+            earlier = [*self._query.earlier[-_EARLIER_PAGES:], *self._keys[: pages[0]]]
+            before = need.shelf.ids(earlier[-_EARLIER_PAGES:])
+        return self._supervisor.call(Objects.has, self._stretch(need, pages), before)
 
     def _read_next(self) -> None:
         """Reads one batch and then queues again, so that requests take turns."""
@@ -174,11 +168,6 @@ class RemoteTransfer:
             if self._abandoned or not (is_fresh or self._shared):
                 return False
             batch = (self._batches if is_fresh else self._shared).popleft()
-            if self._is_guessing and batch.start < self._end:
-                self._heed_other_ranks(batch)
-            batch = batch._replace(end=min(batch.end, self._end))
-            if batch.start >= batch.end:
-                return True
             parent = self._keys[batch.start - 1] if batch.start else None
             keys, label = self._keys[batch.start : batch.end], self._query.label
             reservation = batch.need.shelf.reserve(keys, parent, origin=Tier.REMOTE, label=label)
@@ -189,16 +178,6 @@ class RemoteTransfer:
             return False
         return bool(self._batches or self._shared)
 
-    def _heed_other_ranks(self, batch: _Batch) -> None:
-        ids = self._ids(batch)
-        if absent := self._traffic.ledger.marked(ids, Mark.ABSENT, self._began_at):
-            self._end_at(batch.start + min(map(ids.index, absent)))
-
-    def _end_at(self, page: int) -> None:
-        with self._lock:
-            self._end = min(self._end, page)
-            self.wanted_pages = min(self.wanted_pages, self._end)
-
     def _read(self, batch: _Batch, reservation: Reservation, is_fresh: bool) -> None:
         try:
             reason = self._fill(batch, reservation)
@@ -207,7 +186,7 @@ class RemoteTransfer:
             raise
         if reason or not reservation.complete:
             self._fail(reason or Outcome.NO_ROOM)
-        elif self._lacking(batch, reservation):
+        elif _lacking(reservation):
             # Another rank or request is filling the rest. We read the next batch meanwhile, so
             # that ranks share the work, and come back in case the other one gives up.
             if not is_fresh and (reservation.offsets < 0).all():
@@ -216,23 +195,19 @@ class RemoteTransfer:
             self._shared.append(batch)
         self._hold(reservation.abort)
 
-    def _lacking(self, batch: _Batch, reservation: Reservation) -> int:
-        ready = reservation.ready()[: max(self._end - batch.start, 0)]
-        return ready.size - int(np.count_nonzero(ready))
-
     def _await_others(self, batch: _Batch, reservation: Reservation) -> None:
         """Watches for the parts to arrive, which costs far less CPU time than reserving again.
 
-        Only a new visit shows that a page was given up or is absent. So the wait is short if that
-        page is the first, on which a miss depends, or if another request needs this thread.
+        Only a new visit shows that a page was given up. So the wait is short, and shorter still if
+        another request needs this thread.
         """
-        now, before = time.monotonic(), self._lacking(batch, reservation)
-        until = now + _PEER_PATIENCE_S if self.answered_at else now
+        now, before = time.monotonic(), _lacking(reservation)
+        until = now + _PEER_PATIENCE_S
         waited_s = now - (self.answered_at or now)
         pause_s = min(max(waited_s / _POLLS_A_WAIT, _PEER_POLL_S), _PEER_PATIENCE_S / 4)
         while True:
             time.sleep(pause_s)
-            lacking = self._lacking(batch, reservation)
+            lacking = _lacking(reservation)
             is_needed = self._abandoned or self._readers.backlog
             if not lacking or lacking < before or is_needed or time.monotonic() >= until:
                 break
@@ -242,47 +217,39 @@ class RemoteTransfer:
 
     def _fill(self, batch: _Batch, reservation: Reservation) -> Outcome | None:
         """Reads and verifies the parts that are ours to fill. Returns why some are missing."""
-        offsets = reservation.offsets.reshape(-1)
-        ours = np.flatnonzero(offsets >= 0)
-        if not len(ours):
+        offsets, link = reservation.offsets.reshape(-1), self._link
+        if (offsets < 0).all():
             return None
-        fmt, traffic = batch.need.shelf.format, self._traffic
-        all_names = self._names(batch)
-        names = [all_names[i] for i in ours.tolist()]
-        outcomes = traffic.call("read", names, offsets[ours].tolist(), fmt.stored_bytes)
-        if self._is_guessing and Read.MISSING in outcomes:
-            # Other ranks must learn of it before they can see that the slots are free again.
-            pages = ours[np.equal(outcomes, Read.MISSING)] // fmt.parts
-            ids = self._ids(batch)
-            traffic.ledger.stamp([ids[page] for page in set(pages.tolist())], Mark.ABSENT)
-            self._end_at(batch.start + int(pages[0]))
-        sound = reservation.commit_verified().reshape(-1)[ours]
-        traffic.count("read_bytes", int(sound.sum()) * fmt.part_bytes)
-        lacking = {names[i]: outcomes[i] for i in np.flatnonzero(~sound)}
-        traffic.count("errors", sum(outcome != Read.MISSING for outcome in lacking.values()))
-        # Only a wrong checksum or size shows that an object is bad for every host.
-        spoiled = [name for name, each in lacking.items() if each in (Read.DONE, Read.SPOILED)]
+        stretch = self._stretch(batch.need, range(batch.start, batch.end))
+        cleared_until = link.deletions.cleared_until(*stretch.owner)
+        outcomes = self._supervisor.call(Objects.read, stretch, offsets.tolist(), cleared_until)
+        sound = reservation.commit_verified().reshape(-1)
+        lacking = {number: outcome for number, outcome in outcomes.items() if not sound[number]}
+        link.count(
+            "read_bytes", (len(outcomes) - len(lacking)) * batch.need.shelf.format.part_bytes
+        )
+        link.count("errors", sum(each not in (Read.MISSING, None) for each in lacking.values()))
+        # Only a wrong seal, checksum or size shows that an object is bad for every host.
+        spoiled = [number for number, each in lacking.items() if each in (Read.DONE, Read.SPOILED)]
+        if unwanted := spoiled + [number for number, each in lacking.items() if each is None]:
+            self._fail(Outcome.CORRUPT if spoiled else Outcome.EVICTED)
+            self._delete_from(batch.need, batch.start + min(unwanted) // len(stretch.parts))
         if spoiled:
-            logger.warning_limit("Deleting %d spoiled objects from the remote tier", len(spoiled))
-            traffic.call("delete", spoiled)
-            with self._turn:
-                self._fail(Outcome.CORRUPT)
-                self._suspect(self._batches)
-            return Outcome.CORRUPT
-        if Read.FAILED in lacking.values():
+            logger.warning_limit("Deleted spoiled or forged objects from the remote tier")
+        elif Read.FAILED in lacking.values():
             logger.warning_limit("This host could not read some objects from the remote tier")
             return Outcome.IO_ERROR
-        return Outcome.EVICTED if lacking and not self._is_guessing else None
+        return Outcome.EVICTED if lacking else None
 
-    def _suspect(self, unread: Sequence[_Batch]) -> None:
-        self._traffic.suspect(name for batch in unread for name in self._names(batch))
+    def _delete_from(self, need: Need, start: int) -> None:
+        """The later pages go too. The request computes them anew, so one heals the whole prefix."""
+        for at in range(start, self.wanted_pages, _EARLIER_PAGES):
+            pages = range(at, min(at + _EARLIER_PAGES, self.wanted_pages))
+            self._supervisor.call(Objects.delete, self._stretch(need, pages))
 
-    def _ids(self, batch: _Batch) -> list[str]:
-        return batch.need.shelf.ids(self._keys[batch.start : batch.end])
-
-    def _names(self, batch: _Batch) -> list[str]:
-        shelf = batch.need.shelf
-        return owner_of(shelf, self._query.label).names(self._ids(batch), shelf.parts)
+    def _stretch(self, need: Need, pages: Sequence[int]) -> Stretch:
+        ids = need.shelf.ids([self._keys[page] for page in pages])
+        return stretch_of(need.shelf, ids, self._query.label.tenant)
 
     def _fail(self, reason: Outcome) -> None:
         with self._lock:
@@ -298,3 +265,8 @@ class RemoteTransfer:
                 self._holds.append(release)
                 return
         release()
+
+
+def _lacking(reservation: Reservation) -> int:
+    ready = reservation.ready()
+    return ready.size - int(np.count_nonzero(ready))
