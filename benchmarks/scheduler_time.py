@@ -193,7 +193,10 @@ def run_rank(rendezvous: Path, runs: int, rank: int) -> dict[str, list[Any]]:
         ram, disk = stack.enter_context(folders())
         tiers = {"host_path": ram, "host_size": "128MiB", "disk_path": disk, "disk_size": "128MiB"}
         shape = {"page_size": PAGE_SIZE, "layers": LAYERS, "heads": 1, "head_dim": 4}
-        engine = stack.enter_context(support.Engine(tiers, tokens=TOKENS + PAGE_SIZE, **shape))
+        engine = stack.enter_context(
+            support.Engine(tiers, tokens=TOKENS + PAGE_SIZE, recheck_rate=1e-9, **shape)
+        )
+        engine.linker.cache.requests.recheck_first(0)  # Each hit is drawn for, and stays whole.
         plain = radix_tree.new_tree(TOKENS + PAGE_SIZE)
         for _ in range(runs + 1):
             ids = radix_tree.new_prompt(TOKENS)

@@ -2,7 +2,7 @@
 
 A client times the first streamed token after a cached prefix of 94 MB and one uncached token. The
 tier of every hit is checked against the response and the log. The raw read is a direct read of as
-many bytes from the same disk.
+many bytes from the same disk. Rechecks, which shorten one hit in a hundred, are off.
 """
 
 from __future__ import annotations
@@ -111,7 +111,10 @@ def raw_reader(path: Path, size_bytes: int) -> Iterator[Callable[[], float]]:
 def measure(prefixes: int, rounds: int) -> dict[str, list[float]]:
     """Milliseconds, for `rounds` interleaved rounds on each prefix."""
     samples_ms: dict[str, list[float]] = defaultdict(list)
-    with servers(2 * PREFIX_TOKENS, "variable") as [server], ExitStack() as stack:
+    with (
+        servers(2 * PREFIX_TOKENS, "variable", UCM_RECHECK_RATE="0") as [server],
+        ExitStack() as stack,
+    ):
         raw_s = None
         for _ in range(prefixes):
             prefix = Prefix(server)

@@ -40,7 +40,7 @@ class Timed:
 
 
 @contextlib.contextmanager
-def servers(pool_tokens: int, *switches: str) -> Iterator[list[Server]]:
+def servers(pool_tokens: int, *switches: str, **settings: str) -> Iterator[list[Server]]:
     """Warm servers that differ only in `switch`: "variable" runs ucm, "absent" has no plugin."""
     model = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     flags = ["--max-total-tokens", pool_tokens, *(CPU_FLAGS if DEVICE == "cpu" else ())]
@@ -48,6 +48,7 @@ def servers(pool_tokens: int, *switches: str) -> Iterator[list[Server]]:
         env = {"UCM_HOST_PATH": ram, "UCM_HOST_SIZE": HOST_BYTES}
         env |= {"UCM_DISK_PATH": disk, "UCM_DISK_SIZE": DISK_BYTES, "UCM_STAGE_TIMEOUT_MS": None}
         env |= {"UCM_TTL": "24h", "UCM_TENANT_SHARE": "25%", "UCM_TRACE_PATH": disk / "trace"}
+        env |= settings
         started = []
         for switch in switches:
             events = json.dumps({"publisher": "zmq", "endpoint": f"ipc://{ram}/{switch}"})

@@ -6,7 +6,7 @@ import uuid
 import torch
 
 from tests.support.logs import wait_until
-from ucm.cache.base import Outcome, PageRun, Pool, Prefix, Ticket, open_cache, read_wishes
+from ucm.cache.base import Numbers, Outcome, PageRun, Pool, Prefix, Ticket, open_cache, read_wishes
 from ucm.config import load_settings
 from ucm.identity import Namespace
 from ucm.ranks import Ranks
@@ -37,14 +37,17 @@ class Log(Events):
 
 
 class Rig:
-    def __init__(self, host_path, disk_path, replica_id=None, **settings):
+    def __init__(
+        self, host_path, disk_path, replica_id=None, is_packed=False, quantization=(), **settings
+    ):
         self.tensors = [torch.zeros(64 * PAGE_SIZE, HEADS, 32) for _ in range(LAYERS)]
         buffers = [
             Buffer.from_token_rows(tensor, layer, PAGE_SIZE, parts=HEADS)
             for layer, tensor in enumerate(self.tensors)
         ]
         layout = PoolLayout("kv", buffers, PAGE_SIZE)
-        self.pool = Pool(layout, PageFormat("kv", layout.part_bytes, HEADS), range(HEADS), "kv")
+        fmt, numbers = PageFormat("kv", layout.part_bytes, HEADS), [Numbers(torch.float32, 32)]
+        self.pool = Pool(layout, fmt, range(HEADS), "kv", () if is_packed else numbers * LAYERS)
         self.namespace = Namespace.of("rig", {"weights": "first"})
         tiers = {"host_path": host_path, "host_size": "16MiB"}
         tiers |= {"disk_path": disk_path, "disk_size": "16MiB"}
@@ -59,6 +62,7 @@ class Rig:
             lambda: self.namespace,
             self.log,
             replica_id=replica_id or secrets.randbits(32),
+            quantization=quantization,
         )
         self.requests, self.copies = self.cache.requests, self.cache.copies
         self.host_pages = self.cache.store.capacity_pages([self.pool.format])

@@ -49,6 +49,7 @@ def test_proves_a_hit_on_every_replica(server):
     assert [replica["dp_rank"] for replica in result["replicas"]] == list(range(server.dp))
     for replica in result["replicas"]:
         assert (replica["hit_external_tokens"], replica["same_output"]) == (1024, True)
+        assert replica["recheck"] == "same"
         loads = server.log.wait("CacheLoad", request_id=replica["request_id"], count=server.tp)
         assert {(load["dp_rank"], load["tokens"]) for load in loads} == {(replica["dp_rank"], 1024)}
 
@@ -112,12 +113,15 @@ def test_a_server_that_stores_nothing_fails(tp1, tmp_path):
     assert "Nothing was restored" in verify(tp1.url, "--yes", status=1)
 
 
-def test_wrong_kv_on_one_replica_fails(dp2):
+@pytest.mark.parametrize(("rate", "said"), [(0, "output differs"), ("auto", "[CacheRecheck]")])
+def test_wrong_kv_on_one_replica_fails(dp2, folders, rate, said):
+    dp2.reopen(folders=folders, UCM_RECHECK_RATE=rate)
     dp2.inject(SPOIL)
+    dp2.log.expect_errors("equal=False")
     result = verify(dp2.url, "--yes", "--json", "--tokens", "200", status=1)
 
     assert [replica["ok"] for replica in result["replicas"]] == [True, False]
-    assert "differs" in result["replicas"][1]["problem"]
+    assert said in result["replicas"][1]["problem"]
     assert not result["ok"]
 
 

@@ -28,7 +28,9 @@ def test_verify_proves_a_hit_that_report_finds_by_the_id_of_the_reply(server):
     assert "Loaded 1024 tokens" in history
 
 
-def test_verify_sees_wrong_kv(vllm_tp1):
+def test_verify_sees_wrong_kv(vllm_tp1, folders):
+    vllm_tp1.reopen(folders=folders)  # The recheck marks the namespace.
+    vllm_tp1.log.expect_errors("equal=False")
     vllm_tp1.inject_in_workers("""
         def spoil(*args, report=connector.get_transfer_results):
             results = report(*args)

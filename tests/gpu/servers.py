@@ -35,6 +35,7 @@ class CheckedServer(Server):
             "UCM_HOST_SIZE": tier_bytes,
             "UCM_DISK_SIZE": tier_bytes,
             "UCM_STAGE_TIMEOUT_MS": 120_000,  # A slow SSD must give a slow hit, not a recompute.
+            "UCM_RECHECK_RATE": 0,  # The steps expect whole hits.
         }
         plugins = ["copier", *plugins] if tier_bytes else plugins
         super().__init__(

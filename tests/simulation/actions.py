@@ -11,6 +11,8 @@ import threading
 from tests.simulation import rules
 from tests.simulation.model import CONVERSATIONS, MOST_PAGES, SALTS, TTL_S, Prompt, Request, State
 from tests.support import faults
+from ucm.cache.rechecks import HEARINGS
+from ucm.config.settings import RECHECK_ID
 from ucm.store import admin
 from ucm.store.labels import Selection, tenant_of
 from ucm.store.remote import admin as remote_admin
@@ -34,7 +36,9 @@ def _arrive(run, server=None, prompt=None):
     rng = run.rng
     length = rng.choice([MOST_PAGES, rng.randint(1, MOST_PAGES)])
     prompt = prompt or Prompt(rng.choice(SALTS), rng.randrange(CONVERSATIONS), length)
-    request = Request(f"r{next(run.numbers)}", server or rng.choice(run.fleet.servers), prompt)
+    number = next(run.numbers)
+    rid = f"r{number}" if number % 5 else f"{RECHECK_ID}{number}"  # A false alarm logs an error.
+    request = Request(rid, server or rng.choice(run.fleet.servers), prompt)
     keep_s = rng.choice([0, 0, 0, 3600])
     run.note(f"{request.rid} arrives at {request.server} with {prompt}, keep_s={keep_s}")
     run.model.requests.append(request)
@@ -298,6 +302,30 @@ def corrupt_ssd(run):
     run.note(f"every page on the SSD of {host} has a bit flipped")
     with contextlib.suppress(FileNotFoundError, IndexError):  # The files change meanwhile.
         faults.flip_bits(host.ssd)
+
+
+@action(1.5)
+def store_wrong_kv(run):
+    """Once a recheck has caught it, a server never takes it again, from RAM or from below."""
+    server = run.rng.choice(run.fleet.servers)
+    sound, odd = (Prompt("bob", next(rules.UNUSED_CONVERSATIONS), 3) for _ in range(2))
+
+    def hits_again():
+        return any(server.call("serve", "sound", sound)[0] for _ in range(HEARINGS + 2))
+
+    run.fleet.settle()
+    if not hits_again():  # Waiting requests may have pinned all of its tenant's room.
+        return
+    server.call("serve", "odd", odd, True)
+    hit, alarm = server.call("serve", f"{RECHECK_ID}odd", odd)
+    run.note(f"{server} stores wrong KV, then hits {hit} pages of it, with the alarm {alarm}")
+    assert alarm == "EVICT" or hit < 2, "a recheck has missed it"
+    if alarm == "EVICT":
+        assert server.call("serve", "sound", sound)[0] == 0, "it hits while in doubt"
+        hits_again()
+        run.fleet.settle()
+        _empty(run, server.host, ["host"])
+        assert server.call("serve", "again-odd", odd) == (0, "NONE")
 
 
 @action(1)

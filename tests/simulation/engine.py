@@ -136,14 +136,28 @@ class Engine:
         finally:
             claim.release()
 
-    def offload(self, rid, prompt, hit):
+    def offload(self, rid, prompt, hit, is_wrong=False):
         """Computes the rest of the prompt and starts to store it. That ends the request."""
         ticket, keys, pages = self.tickets.pop(rid), keys_of(prompt.pages), prompt.pages[hit:]
         slots, parent = self._slots(pages), keys[hit - 1] if hit else None
+        rechecks = self.requests.take_rechecks() if len(self.caches) > 1 else ()
         for rank in self.ranks if pages else ():
-            rank.rows[slots] = rank.expected(pages)
+            rank.cache.copies.compare(rechecks)
+            rank.rows[slots] = ~rank.expected(pages) if is_wrong else rank.expected(pages)
             run = PageRun(rank.pool, keys[hit:], slots, parent)
             rank.cache.copies.offload([run], ticket.label(prompt.length * PAGE_SIZE))
+
+    def serve(self, rid, prompt, is_wrong=False):
+        """A whole request without its load. Returns its hit, and the alarm that follows it."""
+        self.arrive(rid, prompt, 0)
+        self.wait(rid, prompt, 0.1)
+        hit, _ = self.admit(rid, prompt)
+        if claim := self.claims.pop(rid, None):
+            claim.release()
+        self.offload(rid, prompt, hit, is_wrong)
+        self.drain()
+        self.step()
+        return hit, self.requests.take_alarm().name
 
     def abort(self, rid):
         self.requests.finish(self.tickets.pop(rid))
@@ -162,6 +176,7 @@ class Engine:
         for _ in range(times):
             for rank in self.ranks:
                 rank.cache.copies.poll()
+                self.requests.compared(rank.cache.copies.take_comparisons())
             self.requests.step()
 
     def drain(self):
@@ -205,7 +220,8 @@ class _Errors(logging.Handler):
         threading.excepthook = lambda failure: self.add(failure.exc_value)
 
     def emit(self, record):
-        self.found.append(self.format(record))
+        if "-odd equal=False" not in (text := self.format(record)):  # The action expects that.
+            self.found.append(text)
 
     def add(self, error):
         self.found.append("".join(traceback.format_exception(error)))

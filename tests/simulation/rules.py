@@ -12,7 +12,7 @@ from ucm.store import admin
 
 AFTER_EACH_STEP, AT_REST = [], []
 PATIENCE_S = 30
-_UNUSED_CONVERSATIONS = itertools.count(CONVERSATIONS)
+UNUSED_CONVERSATIONS = itertools.count(CONVERSATIONS)
 
 
 def after_each_step(rule):
@@ -102,7 +102,7 @@ def every_tier_gives_hits_again(run):
         return tiers if wrong is not None else None
 
     def problem():
-        prompt = Prompt("ann", next(_UNUSED_CONVERSATIONS), 4)
+        prompt = Prompt("ann", next(UNUSED_CONVERSATIONS), 4)
         serve(writer, prompt)
         run.fleet.settle()
         found = [serve(split, prompt)]

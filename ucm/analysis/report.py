@@ -246,6 +246,7 @@ _MISSES = {
         "A tier failed to deliver the next page.", "'ucm status' shows each tier's health."
     ),
     "uncacheable": _Miss("The request is of a kind that cannot use the cache."),
+    "recheck": _Miss("The next page was computed again, to compare it with the stored one."),
 }
 _NEW_DETAIL = (
     "No earlier request with this salt, adapter and model began with the same tokens, or else its "

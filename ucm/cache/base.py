@@ -20,14 +20,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from ucm.cache.announce import Announcer, Arrived, Left
+from ucm.cache.comparison import Comparison, Recheck
 from ucm.cache.context import Context, CurrentNamespace
 from ucm.cache.copies import CachedCopies, CopyPath
 from ucm.cache.loads import BatchLoad, RequestLoad
 from ucm.cache.offloads import Offload
 from ucm.cache.payoff import MOST_DECODING
 from ucm.cache.pins import Claim
-from ucm.cache.pools import WHOLE, PageRun, Pool, Split, Topology
+from ucm.cache.pools import WHOLE, Numbers, PageRun, Pool, Split, Topology
 from ucm.cache.preparation import create_tier_in_background, set_device_memory_aside
+from ucm.cache.rechecks import LEFT_AFTER_RECHECK, Alarm
 from ucm.cache.requests import CachedRequests, report_match
 from ucm.cache.tickets import Prefix, Ticket, Wishes, read_wishes
 from ucm.config import Settings
@@ -38,21 +40,26 @@ from ucm.transfer import Copier, TransferError, open_copier
 from ucm.transfer.base import FailedLoad
 
 __all__ = [
+    "LEFT_AFTER_RECHECK",
     "MOST_DECODING",
     "WHOLE",
+    "Alarm",
     "Announcer",
     "Arrived",
     "BatchLoad",
     "Cache",
     "Claim",
+    "Comparison",
     "Copies",
     "CopyPath",
     "Left",
+    "Numbers",
     "Offload",
     "Outcome",
     "PageRun",
     "Pool",
     "Prefix",
+    "Recheck",
     "RequestLoad",
     "Requests",
     "Split",
@@ -175,6 +182,24 @@ class Requests(Protocol):
         """Applies `keep_s` to stored pages of the prompt. Loads and offloads do so anyway."""
         return None
 
+    # Rechecks. A lookup shortens the hit, and an offload compares what the engine computes instead.
+
+    def take_alarm(self) -> Alarm:
+        """What rechecks have found since the last call. Hits have stopped already."""
+        return Alarm.NONE
+
+    def recheck_first(self, hits: int) -> None:
+        """In each namespace, so many hits must agree before only a sample is rechecked."""
+        return None
+
+    def take_rechecks(self) -> Sequence[Recheck]:
+        """For `Copies.compare` of workers in other processes, before their next offload."""
+        return ()
+
+    def compared(self, comparisons: Sequence[Comparison]) -> None:
+        """Takes what those workers' `Copies.take_comparisons` has returned."""
+        return None
+
     # What the engine does
 
     def step(self) -> None:
@@ -230,6 +255,14 @@ class Copies(Protocol):
     def offload(self, runs: Sequence[PageRun], label: Label) -> Offload | None:
         """The engine must keep the slots until the offload has ended. None means no cache."""
         return None
+
+    def compare(self, rechecks: Sequence[Recheck]) -> None:
+        """For a scheduler in another process. Later offloads compare these pages."""
+        return None
+
+    def take_comparisons(self) -> list[Comparison]:
+        """Those that have ended since the last call. Each ends before its last offload does."""
+        return []
 
     def poll(self) -> None:
         """Call it once a step. It unpins what has been loaded, and ends offloads that stall."""
@@ -322,17 +355,23 @@ def open_cache(
     *,
     replica_id: int,
     forward_stream: object = None,
+    quantization: Sequence[object] = (),
     open_copier: Callable[..., Copier] = open_copier,
 ) -> Cache:
     """Both sides, for a rank that schedules and copies. Raises StoreError or TransferError.
 
     `replica_id` is a random number of 32 bits that the ranks of one replica, or of one stage of its
-    pipeline, share. They pin the same pages, which must count only once.
+    pipeline, share. They pin the same pages, which must count only once. `quantization` has
+    the model's method and configuration for that, if any, from which a recheck takes its tolerance.
     """
     context = Context(settings, {pool.format: pool.parts for pool in pools}, namespace, events)
     cache = Cache(events, context)
-    cache.copies = copies = CachedCopies(context, pools, num_layers, forward_stream, open_copier)
-    cache.requests = CachedRequests(context, replica_id, copies.after_offloads)
+    cache.copies = copies = CachedCopies(
+        context, pools, num_layers, forward_stream, open_copier, quantization
+    )
+    cache.requests = requests = CachedRequests(context, replica_id, copies.after_offloads)
+    rechecks, comparer = requests.rechecks, copies.comparer
+    rechecks.asked, rechecks.answered = comparer.asked, comparer.answered
     return cache
 
 
@@ -364,10 +403,11 @@ def open_worker_side(
     namespace: CurrentNamespace,
     events: Events,
     *,
+    quantization: Sequence[object] = (),
     open_copier: Callable[..., Copier] = open_copier,
 ) -> Cache:
     """Only `copies`, for a scheduler in another process. Raises StoreError or TransferError."""
     context = Context(settings, {pool.format: pool.parts for pool in pools}, namespace, events)
     cache = Cache(events, context)
-    cache.copies = CachedCopies(context, pools, num_layers, None, open_copier)
+    cache.copies = CachedCopies(context, pools, num_layers, None, open_copier, quantization)
     return cache

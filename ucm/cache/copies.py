@@ -6,6 +6,7 @@ import atexit
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from ucm.cache.comparison import Comparer, Comparison, Recheck
 from ucm.cache.context import Context
 from ucm.cache.loads import BatchLoad, Loads, RequestLoad
 from ucm.cache.offloads import Offload, Offloads
@@ -34,6 +35,7 @@ class CachedCopies:
         num_layers: int,
         forward_stream: object,
         open_copier: Callable[..., Copier],
+        quantization: Sequence[object],
     ) -> None:
         store, settings = context.store, context.settings
         try:
@@ -59,7 +61,8 @@ class CachedCopies:
         if page_bytes:  # Until a real load has been timed, the copier's start-up speed counts.
             self.payoff.copied(int(copier.load_bytes_per_s / page_bytes), 1.0)
         self._loads = Loads(copier, context.events, settings.audit_rate, self.payoff.copied)
-        self._offloads = Offloads(context.shelves, copier, context.events)
+        self.comparer = Comparer(copier, store, context.events, quantization)
+        self._offloads = Offloads(context.shelves, copier, context.events, self.comparer)
         self.after_offloads = self._offloads.run_after
         # Registered after the store's own, so that it runs while the store is still open.
         atexit.register(self._offloads.close)
@@ -93,6 +96,13 @@ class CachedCopies:
 
     def offload(self, runs: Sequence[PageRun], label: Label) -> Offload | None:
         return self._offloads.submit(runs, label)
+
+    def compare(self, rechecks: Sequence[Recheck]) -> None:
+        self.comparer.asked.extend(rechecks)
+
+    def take_comparisons(self) -> list[Comparison]:
+        answered = self.comparer.answered
+        return [answered.popleft() for _ in range(len(answered))]
 
     @contained("ending a copy", None)
     def poll(self) -> None:

@@ -16,6 +16,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 
+from ucm.cache.comparison import Comparer
 from ucm.cache.context import Shelves, unbroken_pages
 from ucm.cache.pools import PageRun
 from ucm.store import Label, Reservation, Shelf
@@ -54,7 +55,10 @@ def _commit(writes: Sequence[Reservation]) -> None:
 
 
 class Offloads:
-    def __init__(self, shelves: Shelves, copier: Copier, events: Events) -> None:
+    def __init__(
+        self, shelves: Shelves, copier: Copier, events: Events, comparer: Comparer
+    ) -> None:
+        self._comparer = comparer
         self._shelves = shelves
         self._copier = copier
         self._events = events
@@ -138,6 +142,7 @@ class Offloads:
         is_stored = False
         try:
             if not job.is_abandoned:
+                self._comparer.compare(runs, shelves, fence, lambda: job.is_abandoned)
                 is_stored = self._write(job, runs, label, shelves, fence, patience_end)
             if not is_stored and not job.is_abandoned:
                 self._events.offload_dropped("no_room")

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -15,18 +16,28 @@ from ucm.store.options import MAX_PARTS
 from ucm.transfer import PoolLayout
 
 
+class Numbers(NamedTuple):
+    """What a buffer holds for each token of a head: `vectors` of `width` numbers, as K and V."""
+
+    dtype: torch.dtype
+    width: int
+    vectors: int = 1
+
+
 @dataclass(frozen=True, eq=False)
 class Pool:
     """Device buffers that share slots and keys, are split over ranks alike, and form one page.
 
     `parts` are the global numbers of this rank's parts, in the order of `layout`'s. `source` is the
-    engine's name for the table that hands out the slots; several pools may share one.
+    engine's name for the table that hands out the slots; several pools may share one. `numbers`
+    lets a recheck read each of `layout`'s buffers, and has None for one that is not plain KV.
     """
 
     layout: PoolLayout
     format: PageFormat
     parts: range
     source: str
+    numbers: Sequence[Numbers | None] = ()
 
     @property
     def name(self) -> str:

@@ -9,13 +9,16 @@ import functools
 import operator
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from ucm.cache.comparison import Comparison, Recheck
 from ucm.cache.context import Context, leading_pages, unbroken_pages
 from ucm.cache.fetch import Fetches
 from ucm.cache.pins import Budget, Claim, Pins
+from ucm.cache.rechecks import Alarm, Rechecks
 from ucm.cache.tickets import Prefix, Ticket
-from ucm.store import Outcome, Tier, TierCounts
+from ucm.store import Hit, Outcome, Tier, TierCounts
 from ucm.telemetry.events import Events, Match
 from ucm.telemetry.faults import contained, report_fault
 
@@ -76,6 +79,7 @@ class CachedRequests:
         self._budget = Budget(context.shelves, replica_id)
         self._fetches = Fetches(context, self._budget)
         self._pins = Pins(context.shelves, self._budget)
+        self.rechecks = Rechecks(context)
         self._batches = 0
         self._too_slow_to_copy: Ticket | None = None  # its hit was just declined
 
@@ -114,7 +118,7 @@ class CachedRequests:
     def lookup(self, ticket: Ticket, prefix: Prefix) -> list[int]:
         start_s = time.monotonic() if self._events.logs_lookups else 0.0
         ticket.seek(prefix)
-        hit = self._pins.lookup(ticket, prefix)
+        hit = self._allowed_hit(ticket, prefix)
         lengths = [] if hit is None else hit.boundaries
         self._too_slow_to_copy = None
         may_decline, pays = lengths and self._fetches.is_auto, self.payoff.copy_pays
@@ -164,7 +168,7 @@ class CachedRequests:
         ticket.seek(prefix)
         if ticket.unfit_pages and not self._budget.hold(ticket, ticket.unfit_pages, is_urgent):
             return None
-        hit = self._pins.lookup(ticket, prefix)
+        hit = self._allowed_hit(ticket, prefix)
         ticket.unfit_pages = pages = 0 if hit is None else hit.pages
         if not self._budget.hold(ticket, pages, is_urgent):
             self._pins.release(ticket)
@@ -204,6 +208,7 @@ class CachedRequests:
         try:
             self._pins.release_latest()
             self._fetches.step()
+            self.rechecks.judge()
         except Exception as error:
             report_fault("staging", error)
             self._drop_fetches()
@@ -223,11 +228,35 @@ class CachedRequests:
     def copied(self, page_s: float) -> None:
         self.payoff.copy_page_s = page_s
 
+    def recheck_first(self, hits: int) -> None:
+        self.rechecks.first_hits = hits
+
+    def take_rechecks(self) -> list[Recheck]:
+        asked = self.rechecks.asked
+        return [asked.popleft() for _ in range(len(asked))]
+
+    def compared(self, comparisons: Sequence[Comparison]) -> None:
+        self.rechecks.answered.extend(comparisons)
+
+    @contained("a recheck", Alarm.NONE)
+    def take_alarm(self) -> Alarm:
+        return self.rechecks.take_alarm()
+
     @contained("releasing a hit", None)
     def release_all(self) -> None:
         self.epoch += 1
         self._pins.release_all()
         self._fetches.release_all()
+
+    def _allowed_hit(self, ticket: Ticket, prefix: Prefix) -> Hit | None:
+        hit = self._pins.lookup(ticket, prefix)
+        if (
+            hit is not None
+            and (pages := self.rechecks.allowed_pages(ticket, prefix, hit)) < hit.pages
+        ):
+            ticket.is_cut = True
+            return self._pins.lookup(ticket, replace(prefix, keys=prefix.keys[:pages]))
+        return hit
 
     @contained("releasing a hit", None)
     def _drop(self, ticket: Ticket) -> None:
@@ -254,6 +283,8 @@ class CachedRequests:
             return "uncacheable"
         if ticket is self._too_slow_to_copy:
             return "slower"
+        if ticket.is_cut:
+            return "recheck"
         return _MISS.get(self.poll(ticket)) or self._why_absent(prefix.keys[first:])
 
     def _why_absent(self, keys: Sequence[Any]) -> str:

@@ -97,6 +97,8 @@ class Ticket:
     unfit_pages: int = field(default=0, init=False)  # of a hit that found no room as a promise
     sought: Prefix | None = field(default=None, init=False)  # what `miss=` has to explain
     is_reported: bool = field(default=False, init=False)
+    rechecked_keys: Sequence[Any] = field(default=(), init=False)  # of its latest recheck
+    is_cut: bool = field(default=False, init=False)  # whether rechecks have shortened its hit
 
     def earlier_keys(self, pages: int) -> Sequence[Any]:
         """Those of the device's `pages`, as far as they are known."""

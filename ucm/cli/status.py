@@ -41,7 +41,9 @@ def command(as_json: bool) -> None:
     measured = speeds.read_all(settings.host_path)
     if as_json:
         namespaces = [
-            asdict(info) | {"differs_from": _differs_from(info, store.namespaces)}
+            {name: value for name, value in asdict(info).items() if name != "doubts"}
+            | {"differs_from": _differs_from(info, store.namespaces)}
+            | {"failed_recheck": bool(info.doubts.at)}
             for info in store.namespaces
         ]
         more = {"remote": far and asdict(far), "speeds": [asdict(each) for each in measured]}
@@ -157,6 +159,13 @@ def _print_namespaces(console: Console, found: Sequence[NamespaceInfo]) -> None:
             started if info.last_started else "unknown",
         )
     console.print(table)
+    for info in found:
+        if info.doubts.at:
+            console.print(
+                f"\nNamespace {short_id(info)} has failed a recheck, so its pages may be wrong. "
+                "A server that starts takes no hit from it until other prompts agree. "
+                f"`ucm clear --namespace {short_id(info)}` deletes them."
+            )
 
 
 def _print_tenants(console: Console, tenants: Sequence[TenantUsage]) -> None:

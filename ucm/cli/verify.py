@@ -23,12 +23,21 @@ _MAX_LOGPROB_DRIFT = 0.5
 
 @dataclass(frozen=True)
 class Trial:
-    """One prompt on one replica: computed, then hit on the device, then sent after a flush."""
+    """One prompt on one replica: computed, hit on the device, then rechecked, then restored."""
 
     dp_rank: int
     cold: Answer
     device: Answer
+    rechecked: Answer
     restored: Answer
+
+    @property
+    def recheck(self) -> str:
+        """A recheck shortens its hit, and a server whose recheck fails takes no further one."""
+        if self.rechecked.external_tokens and not self.restored.external_tokens:
+            return "differs"
+        is_shorter = self.rechecked.external_tokens < self.restored.external_tokens
+        return "same" if is_shorter else "unknown"
 
     @property
     def drift(self) -> float:
@@ -59,11 +68,17 @@ class Trial:
             )
         if self.restored.device_tokens:
             return "The device cache still held the prompt after the flush. Try again when idle."
+        if self.recheck == "differs":
+            return (
+                "The server has stopped taking hits, as it does when a page that it computes again "
+                "differs from the stored one. Its log has the [CacheRecheck] line."
+            )
         if not self.restored.external_tokens:
             return (
                 "Nothing was restored. The server's log says why: the weights may still be being "
-                "fingerprinted, a weight update may have suspended caching, or the store was "
-                "bypassed or is too small (see `ucm status`). To see what happened to the request, "
+                "fingerprinted, a weight update may have suspended caching, a recheck may have "
+                "failed, or the store was bypassed or is too small (see `ucm status`). "
+                "To see what happened to the request, "
                 f"run `ucm report LOG --request {self.restored.request_id}`."
             )
         return None
@@ -120,10 +135,11 @@ def command(
 ) -> None:
     """Prove on a live server that an external hit happens and gives the same output.
 
-    This sends a new random prompt to every replica twice, flushes the device cache, and sends the
-    prompt again. ucm must restore it. The output must equal that of the hit on the device, with
-    log-probabilities within 0.5. The flush affects everyone who uses the server, so a script needs
-    --yes. ucm itself drops nothing.
+    This sends a new random prompt to every replica twice, and then twice more, each time after a
+    flush of the device cache. The third time, the server computes the last page again and compares
+    it with the stored one. The fourth time, ucm must restore it all. The output must equal that of
+    the hit on the device, with log-probabilities within 0.5. The flush affects everyone who uses
+    the server, so a script needs --yes. ucm itself drops nothing.
 
     Give the address of one SGLang or vLLM server, and not of a router. vLLM needs
     VLLM_SERVER_DEV_MODE=1. It must also be idle and run without --disable-log-stats, because its
@@ -170,28 +186,28 @@ def _run(client: Client, replicas: int, length: int) -> list[Trial]:
     prompts = [random.SystemRandom().choices(_TOKEN_IDS, k=length) for _ in range(replicas)]
     logprobs = True
 
-    def send(rank: int) -> Answer:
+    def send(rank: int, recheck: bool = False) -> Answer:
         nonlocal logprobs
         dp_rank = rank if replicas > 1 else None
         try:
-            return client.generate(prompts[rank], _NEW_TOKENS, dp_rank=dp_rank, logprobs=logprobs)
+            return client.generate(
+                prompts[rank], _NEW_TOKENS, dp_rank=dp_rank, logprobs=logprobs, recheck=recheck
+            )
         except Refused as error:
             if not logprobs or error.status != http.HTTPStatus.BAD_REQUEST:
                 raise
             logprobs = False  # Some kinds of speculative decoding refuse to give them.
-            return send(rank)
+            return send(rank, recheck)
 
     with common.progress("Verifying") as update:
-        before = []
-        for rank in range(replicas):
-            before.append((send(rank), send(rank)))
-            update(2 * len(before), 3 * replicas)
-        client.flush()
-        trials = []
-        for rank, (cold, device) in enumerate(before):
-            trials.append(Trial(rank, cold, device, send(rank)))
-            update(2 * replicas + len(trials), 3 * replicas)
-    return trials
+        answers: list[Answer] = []
+        for step in ("cold", "device", "rechecked", "restored"):
+            if step in ("rechecked", "restored"):
+                client.flush()
+            for rank in range(replicas):
+                answers.append(send(rank, recheck=step == "rechecked"))
+                update(len(answers), 4 * replicas)
+    return [Trial(rank, *answers[rank::replicas]) for rank in range(replicas)]
 
 
 def _as_json(url: str, info: ServerInfo | None, trials: list[Trial]) -> dict[str, Any]:
@@ -204,6 +220,7 @@ def _as_json(url: str, info: ServerInfo | None, trials: list[Trial]) -> dict[str
             "total_tokens": trial.restored.prompt_tokens,
             "hit_external_tokens": trial.restored.external_tokens,
             "same_output": trial.same_output,
+            "recheck": trial.recheck,
             "cold_ttft_ms": round(trial.cold.first_token_ms, 3),
             "device_ttft_ms": round(trial.device.first_token_ms, 3),
             "external_ttft_ms": round(trial.restored.first_token_ms, 3),
@@ -218,7 +235,7 @@ def _show(url: str, info: ServerInfo, trials: list[Trial], ok: bool) -> None:
     console = common.console()
     console.print(f"{url}: {info.model}, TP {info.tp_size}, DP {len(trials)}\n")
     times = (">Cold ms", ">Device hit ms", ">External hit ms")
-    table = common.table(">Replica", ">Prompt", ">Restored", *times, "Output", "Result")
+    table = common.table(">Replica", ">Prompt", ">Restored", *times, "Output", "Recheck", "Result")
     for trial in trials:
         table.add_row(
             str(trial.dp_rank),
@@ -226,6 +243,7 @@ def _show(url: str, info: ServerInfo, trials: list[Trial], ok: bool) -> None:
             f"{trial.restored.external_tokens:,}",
             *(f"{one.first_token_ms:,.0f}" for one in (trial.cold, trial.device, trial.restored)),
             "same" if trial.same_output else "differs",
+            trial.recheck,
             "FAILED" if trial.problem else "ok",
         )
     console.print(table)

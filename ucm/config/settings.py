@@ -14,6 +14,8 @@ from ucm.store import StoreError, StoreOptions
 from ucm.units import TIB, format_size
 
 Read = PlainValidator
+# Unless the rate is 0, a request with this in its id is always rechecked. `ucm verify` sends one.
+RECHECK_ID = "ucm-recheck-"
 
 
 class Choices(BaseModel):
@@ -54,6 +56,7 @@ class Choices(BaseModel):
     ] = "auto"
     copy_blocks: Annotated[int | None, Read(or_auto(whole(1, 1024)))] = None
     audit_rate: Annotated[float, Read(values.rate)] = 0.0
+    recheck_rate: Annotated[float | None, Read(or_auto(values.rate))] = None
 
     log_level: Annotated[str, Read(values.log_level)] = "info"
     log_path: Annotated[Path | None, Read(or_off(values.path))] = None

@@ -154,7 +154,7 @@ class Folder:
         """A small JSON object; empty if the file is missing or damaged."""
         try:
             with open(self.open(name, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-                value = json.loads(file.read(1 << 16))
+                value = json.loads(file.read(1 << 20))
         except (OSError, ValueError, TypeError, RecursionError):
             return {}
         return value if isinstance(value, dict) else {}

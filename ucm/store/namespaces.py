@@ -1,4 +1,4 @@
-"""Notes on what each namespace stands for, so that a miss can be explained.
+"""Notes on what each namespace stands for, to explain a miss, and on what rechecks have found.
 
 They are `namespaces/TAG.json` in each tier's folder. Pages never depend on them.
 """
@@ -11,20 +11,30 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import xxhash
 
-from ucm.store.folders import PAGE_VERSION, Folder
+from ucm.store.folders import PAGE_VERSION, Folder, locked
 from ucm.store.options import StoreError
 
 _SUBFOLDER = "namespaces"
 _NOTE_NAME = re.compile(r"[0-9a-f]{8}\.json")
 _KEPT_WITHOUT_PAGES = 16
-_STORED_FIELDS = ("id", "model", "ingredients", "last_started", "served_name")
+_STORED_FIELDS = ("id", "model", "ingredients", "last_started", "served_name", "doubts")
+_MOST_SUSPECTS = 50_000  # They must fit what `Folder.read_json` reads.
 
 Usage = Mapping[int, tuple[int, int]]
+
+
+class Doubts(NamedTuple):
+    """What rechecks have found. `at` is when one last failed, or 0 if others have agreed since."""
+
+    at: float = 0.0
+    suspects: Sequence[str] = ()  # the beginnings of the ids of pages, oldest first
+    noted_at: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,11 @@ class NamespaceInfo:
     disk_pages: int = 0
     disk_bytes: int = 0
     served_name: str = ""  # What clients called the model at the last start.
+    doubts: Doubts = field(default_factory=Doubts)
+
+    @property
+    def changed_at(self) -> float:
+        return max(self.last_started, self.doubts.noted_at)
 
 
 def tag_of(namespace: str) -> int:
@@ -59,7 +74,43 @@ def record(
     served_name: str = "",
 ) -> None:
     note = NamespaceInfo(namespace, model, dict(ingredients), time.time(), served_name=served_name)
-    _write(folder, note)
+    _amend(folder, namespace, lambda old: replace(note, doubts=old.doubts))
+
+
+def read_note(folder: Folder, namespace: str) -> NamespaceInfo:
+    with contextlib.suppress(OSError, StoreError), folder.child(_SUBFOLDER, create=False) as notes:
+        if note := _parse(notes.read_json(f"{tag_of(namespace):08x}.json")):
+            return note
+    return NamespaceInfo(namespace)
+
+
+def doubt(folder: Folder, namespace: str, suspects: Sequence[str]) -> float:
+    """Marks the namespace, and returns the mark."""
+    now = time.time()
+
+    def add(note: NamespaceInfo) -> NamespaceInfo:
+        ids = list(dict.fromkeys([*note.doubts.suspects, *suspects]))
+        return replace(note, doubts=Doubts(now, ids[-_MOST_SUSPECTS:], now))
+
+    _amend(folder, namespace, add)
+    return now
+
+
+def lift_doubt(folder: Folder, namespace: str, mark: float) -> None:
+    """A later mark stays, because another rank or server may know more."""
+
+    def lift(note: NamespaceInfo) -> NamespaceInfo:
+        lifted = Doubts(0.0, note.doubts.suspects, time.time())
+        return replace(note, doubts=lifted) if note.doubts.at <= mark else note
+
+    _amend(folder, namespace, lift)
+
+
+def _amend(
+    folder: Folder, namespace: str, change: Callable[[NamespaceInfo], NamespaceInfo]
+) -> None:
+    with contextlib.suppress(OSError, StoreError), locked(folder):
+        _write(folder, change(read_note(folder, namespace)))
 
 
 def survey(folders: Iterable[Folder], host: Usage, disk: Usage) -> list[NamespaceInfo]:
@@ -80,7 +131,7 @@ def copy_notes(sources: Sequence[Folder], targets: Sequence[Folder]) -> None:
     for target in targets:
         present = read_notes([target])
         for tag, note in notes.items():
-            if tag not in present or present[tag].last_started < note.last_started:
+            if tag not in present or present[tag].changed_at < note.changed_at:
                 _write(target, note)
 
 
@@ -128,5 +179,9 @@ def _parse(note: Mapping[str, object]) -> NamespaceInfo | None:
         } if name.isprintable() and 0 <= started < 1e11:
             ingredients = {key: str(value) for key, value in ingredients.items()}
             served_name = str(note.get("served_name", ""))  # Notes of 0.1.0 lack it.
-            return NamespaceInfo(name, model, ingredients, started, served_name=served_name)
+            info = NamespaceInfo(name, model, ingredients, started, served_name=served_name)
+            match note.get("doubts"):  # Notes of 0.2 lack them.
+                case [float(at), list(suspects), float(noted_at)]:
+                    return replace(info, doubts=Doubts(at, tuple(map(str, suspects)), noted_at))
+            return info
     return None

@@ -186,6 +186,21 @@ class Store:
         found = namespaces.survey([self._folder], host_usage, disk_usage)
         return [info for info in found if info.model == model and info.id != namespace]
 
+    def doubts(self, namespace: str) -> namespaces.Doubts:
+        return namespaces.read_note(self._folder, namespace).doubts
+
+    def doubt(self, namespace: str, suspects: Sequence[str]) -> float:
+        """Notes that a recheck has failed, for later starts too. Returns the mark's time."""
+        mark = namespaces.doubt(self._folder, namespace, suspects)
+        if self._disk:
+            self._disk.notes_changed()
+        return mark
+
+    def lift_doubt(self, namespace: str, mark: float) -> None:
+        namespaces.lift_doubt(self._folder, namespace, mark)
+        if self._disk:
+            self._disk.notes_changed()
+
     def capacity_pages(self, formats: Sequence[PageFormat]) -> int:
         """About how many pages RAM holds if each has a slot in every one of `formats`."""
         geometry = self._host.table.geometry

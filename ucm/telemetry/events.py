@@ -167,6 +167,15 @@ class Events:
             self.metrics.offload_dropped(reason)
 
     @contained("logging", None)
+    def rechecked(self, rid: str, is_equal: bool, pages: int, distance: float) -> None:
+        (logger.info if is_equal else logger.error)(
+            "[CacheRecheck] request_id=%s equal=%s pages=%d distance=%.3f %s",
+            *(escape(rid), is_equal, pages, distance, self._ranks),
+        )
+        if self.metrics is not None:
+            self.metrics.rechecked(is_equal)
+
+    @contained("logging", None)
     def audited(self, rid: str, pool: str, pages: int, wrong_pages: int) -> None:
         if wrong_pages:
             logger.error(

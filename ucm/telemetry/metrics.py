@@ -19,7 +19,7 @@ PREFIX = "ucm:"
 TIERS = ("host", "disk", "remote")
 MISS_REASONS = (
     *("complete", "new", "evicted", "expired"),
-    *("slower", "timeout", "tier_error", "uncacheable"),
+    *("slower", "timeout", "tier_error", "uncacheable", "recheck"),
 )
 
 _REPLICA = ("dp_rank", "attn_dp_rank")
@@ -47,6 +47,8 @@ METRICS: dict[str, tuple[str, tuple[str, ...], str]] = {
     "offloads_dropped_total": ("counter", (*_RANK, "reason"), "Offloads not stored in full."),
     "audit_pages_total": ("counter", _RANK, "Restored pages read back from the device."),
     "audit_mismatches_total": ("counter", _RANK, "Audited pages that differed from the store."),
+    "rechecks_total": ("counter", _RANK, "Hits that were computed again and compared."),
+    "recheck_mismatches_total": ("counter", _RANK, "Rechecks that found other KV."),
     "tier_capacity_bytes": ("gauge", _TIER, "The tier's cap, for the whole host."),
     "tier_used_bytes": ("gauge", _TIER, "Bytes in use, for the whole host."),
     "tier_pages": ("gauge", _TIER, "Pages held, for the whole host."),
@@ -156,6 +158,10 @@ class RankMetrics:
     def audited(self, pages: int, wrong_pages: int) -> None:
         self._get("audit_pages_total").inc(pages)
         self._get("audit_mismatches_total").inc(wrong_pages)
+
+    def rechecked(self, is_equal: bool) -> None:
+        self._get("rechecks_total").inc()
+        self._get("recheck_mismatches_total").inc(int(not is_equal))
 
     def tiers(self, stats: Mapping[str, TierStats]) -> None:
         """Publish `Store.stats()`, whose counters run from the opening of one store."""

@@ -193,7 +193,7 @@ def test_an_offload_keeps_the_namespace_of_its_submission(engine, monkeypatch):
     gate = Gate(monkeypatch, offloads.Offloads, "_run_job")
     ids = models.prompt(160)
     kv = engine.compute(ids)
-    tracker = engine.linker._opened.identity._tracker
+    tracker = engine.linker._opened.identity.tracker
     old = tracker.namespace
     tracker.namespace = type(old).of(old.model, old.ingredients | {"weights": "new"})
     assert engine.match(engine.enqueue(models.prompt(32))) == 0

@@ -22,6 +22,7 @@ from tests.support.server import Folders
 from ucm.config import read_settings
 from ucm.store import admin
 
+FP8 = KVQuantMode.FP8_PER_TENSOR
 TOKENS = list(range(3, 203))
 LAYOUTS = [layout.name for layout in KVCacheLayout]
 FULL, WINDOW = managers.FullAttentionManager, managers.SlidingWindowManager
@@ -84,6 +85,24 @@ def test_a_head_that_two_ranks_repeat_is_stored_once(settings):
 )
 def test_shapes_of_attention(spec, options, layout, settings):
     assert round_trip([group("kv", spec)], settings, layout=layout, **options) == 192
+
+
+@pytest.mark.parametrize(
+    ("spec", "numbers"),
+    [
+        (heads(), (torch.bfloat16, 16, 2)),
+        (heads(head_size_v=8), (torch.bfloat16, 24, 1)),
+        (heads(dtype=torch.uint8, kv_quant_mode=FP8), (torch.float8_e4m3fn, 16, 2)),
+        (latent(576, kv_quant_mode=FP8), (torch.float8_e4m3fn, 576, 1)),
+        (latent(576, kv_quant_mode=FP8, state_content_bytes=656), None),
+        (latent(584, kv_quant_mode=FP8), None),
+        (latent(132), None),
+    ],
+)
+def test_a_recheck_reads_as_numbers_only_what_is_not_packed(spec, numbers, settings):
+    with Engine([group("kv", spec)], settings) as engine:
+        [pool] = engine.ranks[0].worker._pools.values()
+        assert pool.numbers == [numbers] * 2
 
 
 @pytest.mark.parametrize("layout", ["LBNHC", "BLHNC", "BLNHC"])

@@ -46,7 +46,7 @@ def _config(layout, layers, replicas):
         compilation_config=SimpleNamespace(static_forward_context=layers),
         device_config=None,
         lora_config=None,
-        model_config=SimpleNamespace(served_model_name="tiny"),
+        model_config=SimpleNamespace(served_model_name="tiny", quantization=None, hf_config=None),
         parallel_config=SimpleNamespace(
             data_parallel_index=0,
             data_parallel_rank_local=0,

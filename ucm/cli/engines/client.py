@@ -15,6 +15,7 @@ import urllib3
 from urllib3 import BaseHTTPResponse, exceptions
 
 from ucm.cli.common import BadUsage, Failure
+from ucm.config.settings import RECHECK_ID
 
 _MAX_QUOTED_CHARS = 300
 
@@ -153,6 +154,7 @@ class Client(ABC):
         *,
         dp_rank: int | None = None,
         logprobs: bool = False,
+        recheck: bool = False,
     ) -> Answer:
         """Exactly `new_tokens` greedy tokens."""
 
@@ -163,8 +165,8 @@ class Client(ABC):
         )
 
 
-def new_request_id() -> str:
-    return f"ucm-{uuid.uuid4().hex[:12]}"
+def new_request_id(recheck: bool) -> str:
+    return f"{RECHECK_ID if recheck else 'ucm-'}{uuid.uuid4().hex[:12]}"
 
 
 def read_stream(response: BaseHTTPResponse, started_s: float) -> tuple[list[dict[str, Any]], float]:

@@ -59,8 +59,9 @@ class SglangClient(Client):
         *,
         dp_rank: int | None = None,
         logprobs: bool = False,
+        recheck: bool = False,
     ) -> Answer:
-        request_id = new_request_id()
+        request_id = new_request_id(recheck)
         body = {
             "text" if isinstance(prompt, str) else "input_ids": prompt,
             "rid": request_id,

@@ -68,11 +68,12 @@ class VllmClient(Client):
         *,
         dp_rank: int | None = None,
         logprobs: bool = False,
+        recheck: bool = False,
     ) -> Answer:
         body = {
             "model": self.model,
             "prompt": prompt,
-            "request_id": new_request_id(),
+            "request_id": new_request_id(recheck),
             "temperature": 0,
             "max_tokens": new_tokens,
             "ignore_eos": True,

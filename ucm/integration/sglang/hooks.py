@@ -127,6 +127,8 @@ _EVERY_VERSION = (
     _linked(f"{_TREE}.checkpoint", "self req up_to", "offers.checkpoint"),
     _linked(f"{_TREE}.insert", "self params", "offers.insert"),
     _linked(f"{_WRAPPER}._offload_node", "self node_id transfers", "offers.offload_node"),
+    _linked(f"{_WRAPPER}.commit_completed_offloads", "self successes", "alarms.commit"),
+    Patch(f"{_TREE}.evict", "self params"),
     _linked(f"{_SCHEDULER}.flush_cache", "self", "offers.flush_cache"),
     Patch(f"{_TREE}.path_device_indices", "self"),
     Patch(f"{_LINKERS}:UnifiedCacheLinker.offload", "self transfers session_id"),

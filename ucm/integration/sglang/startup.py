@@ -19,7 +19,7 @@ from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed.utils import get_pp_indices
 from sglang.srt.mem_cache.utils import get_hash_str
 from sglang.srt.model_loader.utils import get_resolved_model_impl
-from sglang.srt.runtime_context import get_memory, get_parallel, get_serving
+from sglang.srt.runtime_context import get_memory, get_parallel, get_serving, process_model_config
 
 from ucm.cache.base import (
     Cache,
@@ -227,6 +227,7 @@ def _open_cache(
     cache, problem, replica = no_cache(events), None, Replica(params, all_stages=True)
     replica_id = Replica(params).gather(secrets.randbits(32))[0]
     try:
+        model = process_model_config()
         cache = open_cache(
             settings,
             pools.pools,
@@ -235,6 +236,7 @@ def _open_cache(
             events,
             replica_id=replica_id,
             forward_stream=forward_stream,
+            quantization=(model.quantization, getattr(model.hf_config, "quantization_config", "")),
             open_copier=captures.open_copier,
         )
     except (StoreError, TransferError) as error:

@@ -21,6 +21,7 @@ from ucm.cache.base import RequestLoad
 from ucm.integration.patching import Original
 from ucm.integration.sglang import deletions, startup
 from ucm.integration.sglang.admission import Admission
+from ucm.integration.sglang.alarms import Alarms
 from ucm.integration.sglang.loads import Batches, LayerCounter, unwaiting_reader
 from ucm.integration.sglang.offers import Offers
 from ucm.integration.sglang.ranks import current_ranks
@@ -51,11 +52,12 @@ class UcmDirectLinker(UnifiedCacheLinker):
         self.cache = cache
         deletions.caches.add(cache)
 
-        # The hooks call these four.
+        # The hooks call these five.
         self.resume_points = ResumePoints(cache)
         self.admission = Admission(cache, pools, opened.vote, limit, self.resume_points, reports)
         self.offers = Offers(cache, pools, limit, reports)
         self.steps = Steps(cache, limit)
+        self.alarms = Alarms(cache, opened.replica, opened.identity.tracker)
 
         # SGLang reads these three.
         self.forward_stream = forward_stream
@@ -79,6 +81,7 @@ class UcmDirectLinker(UnifiedCacheLinker):
         self.cache.copies.poll()
         self.cache.requests.step()
         original(tree)
+        self.alarms.step(tree)
         self.admission.step(tree.linker)
 
     def lookup(self, rid: str, transfers: Sequence[Any]) -> list[int]:
@@ -144,7 +147,8 @@ class UcmDirectLinker(UnifiedCacheLinker):
         return self.offers.count_ended()
 
     def pop_completed_offload(self) -> bool:
-        return self.offers.pop_ended()
+        is_stored = self.offers.pop_ended()
+        return not self.alarms.is_raised() and is_stored
 
     def reset(self) -> None:
         """Ends all I/O on the device. Stored pages stay, and offloads in flight are completed."""

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
-from ucm.cache.base import Claim, CopyPath, Outcome, Prefix, Ticket
+from ucm.cache.base import Claim, Comparison, CopyPath, Outcome, Prefix, Recheck, Ticket
 from ucm.identity import Namespace
 from ucm.integration.vllm.adapters import NO_KEY, Use
 from ucm.store import Label, PageFormat
@@ -130,6 +130,7 @@ class Plan(base.KVConnectorMetadata):
     prefills: Prefills = ()
     adapters: Sequence[Use] = ()  # those that the step runs
     orders: Orders | None = None
+    rechecks: Sequence[Recheck] = ()
 
 
 @dataclass
@@ -146,10 +147,12 @@ class Acks(base.KVConnectorWorkerMetadata):
     copy_page_s: float
     adapters: dict[int, bytes] = field(default_factory=dict)
     answers: list[Answer] = field(default_factory=list)
+    comparisons: list[Comparison] = field(default_factory=list)
 
     def aggregate(self, other: Acks) -> Acks:
         slowest_s = max(self.copy_page_s, other.copy_page_s)
         ours, theirs = self.adapters, other.adapters
         ran = theirs | {n: key if theirs.get(n, key) == key else NO_KEY for n, key in ours.items()}
         steps, answers = self.steps + other.steps, self.answers + other.answers
-        return Acks(self.saves + other.saves, steps, slowest_s, ran, answers)
+        comparisons = self.comparisons + other.comparisons
+        return Acks(self.saves + other.saves, steps, slowest_s, ran, answers, comparisons)

@@ -22,7 +22,7 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MambaSpec
 
-from ucm.cache.base import Pool, Split, Topology
+from ucm.cache.base import Numbers, Pool, Split, Topology
 from ucm.identity.namespace import digest
 from ucm.integration import coverage
 from ucm.integration.versions import VLLM
@@ -88,6 +88,7 @@ def describe_pools(
         shapes.append([(name, *_shape(spec)) for name, spec in group.kv_cache_specs.items()])
         by_split = _buffers(group, tensors, topology, model_heads)
         for split, buffers in by_split.items():
+            numbers = [None if kind == "draft" else each for each in buffers.values()]
             shapes.append(split.meaning)
             stem = kind + (str(number) if len(groups) > 1 else "")
             stem += f"x{split.total}-{len(pools)}" if len(by_split) > 1 else ""
@@ -98,7 +99,7 @@ def describe_pools(
                 name = stem + (f".{offset}" if stride > 1 else "") + stage
                 parts = len(split.hosted), split.hosted.start
                 fmt = PageFormat(name, layout.part_bytes, *parts, chained=window is None)
-                pools.append(Pool(layout, fmt, split.mine, source=name))
+                pools.append(Pool(layout, fmt, split.mine, name, numbers))
                 tables.append(Table(fmt, number, kind, stride, offset, window))
     found = Description(pools, tables, digest(shapes))
     if not VLLM.is_tested() and (problem := layout_problem(cache_config, tensors, found)):
@@ -165,8 +166,9 @@ def _buffers(
     tensors: Mapping[str, torch.Tensor],
     topology: Topology,
     model_heads: Mapping[str, int],
-) -> dict[Split, list[Buffer]]:
-    by_split, seen = defaultdict(list), set()
+) -> dict[Split, dict[Buffer, Numbers | None]]:
+    by_split: dict[Split, dict[Buffer, Numbers | None]] = defaultdict(dict)
+    seen = set()
     for name, spec in group.kv_cache_specs.items():
         tensor = tensors.get(name)
         if group.host_resident or tensor is None or tensor.dim() != 4:
@@ -185,8 +187,21 @@ def _buffers(
             )
         except ValueError as error:
             raise UnsupportedCache(f"it cannot copy the layout of {name}: {error}") from error
-        by_split[split].append(buffer)
+        by_split[split][buffer] = _numbers(spec)
     return by_split
+
+
+def _numbers(spec: Any) -> Numbers | None:
+    """vLLM keeps fp8 as bytes. Read as e4m3, e5m2 only seems to differ by half as much."""
+    if not isinstance(spec, AttentionSpec) or spec.kv_quant_mode not in _PLAIN_MODES:
+        return None
+    is_fp8 = spec.kv_quant_mode is KVQuantMode.FP8_PER_TENSOR and spec.dtype.itemsize == 1
+    dtype, width = torch.float8_e4m3fn if is_fp8 else spec.dtype, spec.head_size + spec.head_size_v
+    is_packed = spec.state_content_size_bytes != width * dtype.itemsize or (is_fp8 and width % 16)
+    if is_packed or "ds_mla" in str(getattr(spec, "cache_dtype_str", "")):
+        return None
+    vectors = 2 if spec.head_size == spec.head_size_v else 1
+    return Numbers(dtype, width // vectors, vectors) if dtype.is_floating_point else None
 
 
 def _split(spec: Any, topology: Topology, model_heads: int) -> Split:

@@ -11,7 +11,7 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
-from ucm.cache.base import Cache, Claim, Outcome, Prefix, Wishes
+from ucm.cache.base import LEFT_AFTER_RECHECK, Alarm, Cache, Claim, Outcome, Prefix, Wishes
 from ucm.integration.vllm import compat, siblings
 from ucm.integration.vllm.adapters import NO_ADAPTER, Adapter, Use
 from ucm.integration.vllm.events import EventStream
@@ -71,6 +71,8 @@ class Scheduler:
 
     @contained("a new request", None)
     def arrive(self, request: Any) -> None:
+        if not self.saves.are_pending:
+            self._heed_alarm()
         tokens, hash_size = self.identity.named_tokens(request), self._hash_size
         ticket = self._tickets[request.request_id] = VllmTicket(
             rid=request.request_id,
@@ -176,7 +178,24 @@ class Scheduler:
         namespace = self.identity.namespace if loads or saves or orders else None
         scheduled = output.num_scheduled_tokens
         adapters = self._adapters(scheduled)
-        return Plan(loads, saves, namespace, bool(scheduled), prefills, adapters, orders)
+        plan = Plan(loads, saves, namespace, bool(scheduled), prefills, adapters, orders)
+        plan.rechecks = self.cache.requests.take_rechecks()
+        self._heed_alarm()
+        return plan
+
+    @contained("a recheck", None)
+    def _heed_alarm(self) -> None:
+        """Call it only when all planned copies have been given their namespace."""
+        if (alarm := self.cache.requests.take_alarm()) is Alarm.NONE:
+            return
+        pool = self._manager.block_pool
+        pool.evict_blocks(set(range(pool.num_gpu_blocks)))
+        if alarm is Alarm.LEAVE and isinstance(self.identity, Identity):
+            for ticket in self._tickets.values():
+                if ticket.restored_pages:  # What follows wrong KV is wrong too.
+                    ticket.wishes = ticket.wishes._replace(store=False)
+            self.cache.leave_namespace()
+            self.identity.tracker.leave(LEFT_AFTER_RECHECK)
 
     def _adapters(self, rids: Iterable[str]) -> list[Use]:
         if not self._sole_adapters:
@@ -221,6 +240,7 @@ class Scheduler:
         self.hosts.hear(acks.answers, acks.steps)
         self.saves.acknowledge(acks.saves)
         self.identity.on_step(acks.adapters)
+        self.cache.requests.compared(acks.comparisons)
         self.cache.requests.copied(acks.copy_page_s)
         for prefills, seconds in acks.steps:
             self.cache.requests.prefilled(prefills, seconds)

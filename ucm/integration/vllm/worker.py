@@ -117,8 +117,10 @@ class Worker:
             is_first_on_host=False,
         )
         events = Events(ranks, page_size(self._cache_config), self._recorder.metrics(ranks))
+        model = self._config.model_config
+        scheme = model.quantization, getattr(model.hf_config, "quantization_config", "")
         self.cache = open_worker_side(
-            self._settings, found.pools, 1, lambda: self._namespace, events
+            self._settings, found.pools, 1, lambda: self._namespace, events, quantization=scheme
         )
         self.cache.start()
         if self._config.lora_config:
@@ -136,7 +138,7 @@ class Worker:
         ranks = replace(ranks, is_first_in_replica_on_host=True, is_first_on_host=is_first)
         events = Events(ranks, page_size(self._cache_config), self._recorder.metrics(ranks))
         cache = open_scheduler_side(
-            self._settings,
+            self._settings.model_copy(update={"recheck_rate": 0}),  # The scheduler chooses those.
             formats_of(report.tables),
             lambda: self._namespace,
             events,
@@ -150,6 +152,7 @@ class Worker:
         self._ran |= self.adapters.check(plan.adapters)
         if self._deputy and plan.orders:
             self._deputy.receive(plan.orders)
+        self.cache.copies.compare(plan.rechecks)
         for load in plan.loads:
             request = self._prepare(load) or RequestLoad(load.rid, failure="pages_lost")
             self._loads[load.rid] = self.cache.copies.load([request])
@@ -185,7 +188,8 @@ class Worker:
         answers = self._deputy.step() if self._deputy else []
         if not (saves or steps or ran or answers):
             return None
-        return Acks(saves, steps, self.cache.copies.path.page_s, ran, answers)
+        copies = self.cache.copies
+        return Acks(saves, steps, copies.path.page_s, ran, answers, copies.take_comparisons())
 
     def finish_copies(self) -> None:
         """Then no block is read or written. The next step reports the loads."""

@@ -46,17 +46,17 @@ class Identity:
         process = weight_updates.process
         if process.tracker is None:
             process.tracker = _start_tracker(server_args, params, settings, pool_ingredients)
-        self._tracker = process.tracker
-        self._tracker.drain = self._drain
+        self.tracker = process.tracker
+        self.tracker.drain = self._drain
 
     @property
     def namespace(self) -> Namespace | None:
         """None: no hits and no writes. Equal on all ranks, and one object until it changes."""
-        return self._tracker.namespace
+        return self.tracker.namespace
 
     def close(self) -> None:
-        if self._tracker.drain == self._drain:
-            self._tracker.drain = lambda: None
+        if self.tracker.drain == self._drain:
+            self.tracker.drain = lambda: None
 
     def _drain(self) -> None:
         self.before_weights_change()

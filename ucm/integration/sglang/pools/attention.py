@@ -50,7 +50,7 @@ def attention_regions(pool: Any, place: Place) -> list[Region]:
     return regions
 
 
-def _keys_and_values(pool: Any, place: Place) -> Iterator[Region]:
+def _keys_and_values(pool: Any, place: Place, dtype: Any = None) -> Iterator[Region]:
     layout = pool.kv_cache_layout
     if layout not in _ROWS_ARE_PAGES:
         raise UnsupportedPool(f"the KV layout {layout!r} of {type(pool).__name__}")
@@ -59,13 +59,19 @@ def _keys_and_values(pool: Any, place: Place) -> Iterator[Region]:
         for name, tensor in zip("KV", pair, strict=True):
             label = f"{name} {dtype_name(pool.dtype)} {layout}"
             layer = place.layer(index)
-            yield Region(label, tensor, layer, place.source, split, _ROWS_ARE_PAGES[layout])
+            yield Region(label, tensor, layer, place.source, split, _ROWS_ARE_PAGES[layout], dtype)
+
+
+def _plain_dtype(pool: Any) -> Any:
+    is_packed = hasattr(pool, "kv_scale_buffer") or getattr(pool, "dsa_kv_cache_store_fp8", False)
+    is_plain = pool.dtype.is_floating_point and "float4" not in str(pool.dtype)
+    return pool.dtype if is_plain and not is_packed else None
 
 
 def _mha(pool: Any, place: Place) -> Iterator[Region]:
     if any(getattr(pool, f"{kind}k_scale_buffer", None) is not None for kind in ("", "native_")):
         return _fp4(pool, place)
-    return _keys_and_values(pool, place)
+    return _keys_and_values(pool, place, _plain_dtype(pool))
 
 
 def _fp4(pool: Any, place: Place) -> Iterator[Region]:
@@ -100,7 +106,7 @@ def _mla(pool: Any, place: Place) -> Iterator[Region]:
     if getattr(pool, "kv_scale_ue8m0", False):
         label += " ue8m0"
     for index, tensor in enumerate(pool.kv_buffer):
-        yield Region(label, tensor, place.layer(index), place.source)
+        yield Region(label, tensor, place.layer(index), place.source, dtype=_plain_dtype(pool))
 
 
 def _mla_fp4(pool: Any, place: Place) -> Iterator[Region]:

@@ -110,7 +110,7 @@ def _draft_regions(params: Any, sources: set[str], topology: Topology) -> Iterat
         for state in _distinct(*params.mtp_draft_mamba_pools):
             regions += state_regions(state, topology)
     for region in regions:
-        yield replace(region, label=f"draft {region.label}", layer=FIRST_LAYER)
+        yield replace(region, label=f"draft {region.label}", layer=FIRST_LAYER, dtype=None)
 
 
 def _distinct(*pools: Any) -> Iterable[Any]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import xxhash
 
-from ucm.cache.base import WHOLE, Pool, Split
+from ucm.cache.base import WHOLE, Numbers, Pool, Split
 from ucm.integration import coverage
 from ucm.integration.sglang.pools.base import KV, STATE, UnsupportedPool
 from ucm.integration.versions import SGLANG
@@ -35,6 +35,7 @@ class Region:
     source: str
     split: Split = WHOLE
     rows_are_pages: bool = False
+    dtype: torch.dtype | None = None  # if it is plain KV, which a recheck can read
 
     def buffer(self, page_size: int) -> Buffer:
         parts = len(self.split.mine)
@@ -122,7 +123,8 @@ def _pool(name: str, regions: Sequence[Region], page_size: int) -> Pool:
         first_part=split.hosted.start,
         chained=source == KV,
     )
-    return Pool(layout, page_format, split.mine, source)
+    numbers = [each.dtype and Numbers(each.dtype, each.tensor.shape[-1]) for each in regions]
+    return Pool(layout, page_format, split.mine, source, numbers)
 
 
 def _describe(layout: PoolLayout, regions: Sequence[Region]) -> str:
