@@ -26,6 +26,7 @@ class TestAdapters:
     def hub(cls, tmp_path_factory):
         with Hub(tmp_path_factory.mktemp("hub")) as hub:
             hub.publish(models.lora(1))
+            hub.fill_cache()
             yield hub
 
     @pytest.fixture(scope="class")
@@ -87,31 +88,33 @@ class TestAdapters:
         answers.add(self.assert_computed_then_restored(lora, ids, "hub"))
         assert len(answers) == 5
 
-    def test_an_adapter_replaced_while_a_request_waits_for_the_slot(self, lora):
+    @pytest.mark.parametrize("name", ["new", "has-pages"])
+    def test_an_adapter_replaced_while_a_request_waits_for_the_slot(self, lora, name):
         def submit(ids, waiting):
-            reply = pool.submit(lora.generate, ids, model="policy")
+            reply = pool.submit(lora.generate, ids, model=name)
             wait_until(lambda: metric(lora, "vllm:num_requests_waiting") == waiting, "the queue")
             return reply
 
         stored, ids = models.prompt(PROMPT, seed=2), models.prompt(PROMPT, seed=3)
-        assert self.load(lora, "policy", models.lora(2))
-        self.assert_computed_then_restored(lora, stored, "policy")
-        assert self.load(lora, "policy", models.lora(1))
-        old = lora.generate(ids, model="policy", **unshared())
+        if name == "has-pages":
+            assert self.load(lora, name, models.lora(2))
+            self.assert_computed_then_restored(lora, stored, name)
+        assert self.load(lora, name, models.lora(1))
+        old = lora.generate(ids, model=name, **unshared())
         lora.flush()
         with ThreadPoolExecutor() as pool:
             with self.slot_taken(lora):
                 submit(models.prompt(PROMPT), waiting=1)
-                assert self.load(lora, "policy", models.lora(2))
+                assert self.load(lora, name, models.lora(2))
                 lora.generate([5], 2, model="other")  # This pushes the new version out again.
                 behind = submit(stored, waiting=2)
             behind.result()
         # vLLM now runs the old version under the new path.
-        stray = lora.generate(ids, model="policy")
+        stray = lora.generate(ids, model=name)
         assert stray.output_ids == old.output_ids
 
-        assert self.load(lora, "policy", models.lora(2))
-        assert self.assert_computed_then_restored(lora, ids, "policy") != tuple(old.output_ids)
+        assert self.load(lora, name, models.lora(2))
+        assert self.assert_computed_then_restored(lora, ids, name) != tuple(old.output_ids)
         assert behind.result().cached_tokens == 0
 
     def test_files_that_change_under_one_path_are_cached_after_a_reset(self, lora, tmp_path):

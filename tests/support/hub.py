@@ -30,11 +30,11 @@ class Hub(ThreadingHTTPServer):
 
     def __init__(self, cache):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.commits, self.head = {}, None
+        self.commits, self.head, self._cache = {}, None, Path(cache, "hub")
         variables = {
             "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
             "HF_HOME": str(cache),
-            "HF_HUB_CACHE": str(Path(cache, "hub")),
+            "HF_HUB_CACHE": str(self._cache),
             "HF_HUB_OFFLINE": "0",
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
@@ -51,6 +51,14 @@ class Hub(ThreadingHTTPServer):
         commit = _sha(str(len(self.commits)).encode())
         self.commits[commit] = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
         self.head = commit
+
+    def fill_cache(self):
+        """As on a host that has served the newest commit before."""
+        repository = self._cache / f"models--{REPOSITORY.replace('/', '--')}"
+        files = {f"snapshots/{self.head}/{n}": data for n, data in self.commits[self.head].items()}
+        for name, data in (files | {"refs/main": self.head.encode()}).items():
+            (repository / name).parent.mkdir(parents=True, exist_ok=True)
+            (repository / name).write_bytes(data)
 
 
 def _sha(data):
