@@ -42,7 +42,7 @@ _AFTER_A_DOUBT = 7
 _LEAST_PAGE_TOKENS = 16  # The median of fewer tokens is not safe from rounding.
 _MOST_LOST_TOKENS = 2048  # A window or a state may have been stored only much further back.
 _SPREAD_PAGES, _SUSPECT_PAGES = 8, 64  # the most that one recheck compares, of either kind
-_MOST_ASKED = 1024
+_MOST_ASKED = 256
 _NOTE_INTERVAL_S = 1.0
 _ID_CHARS = 12
 

@@ -21,6 +21,7 @@ from ucm.cache import offloads
 from ucm.cache.base import Outcome
 from ucm.cache.fetch import TTL_S
 from ucm.integration.sglang.votes import AllReduceVote
+from ucm.integration.versions import FIRST_RECHECKS, Releases
 from ucm.store import Reservation, Shelf, admin
 from ucm.transfer import TransferError
 
@@ -334,3 +335,10 @@ def test_no_token_id_reaches_a_log_or_a_stored_file(capsys):
         assert str(pair[0]).encode() not in written
         assert array("i", pair).tobytes() not in written
         assert array("q", pair).tobytes() not in written
+
+
+@pytest.mark.parametrize("is_tested", [True, False])
+def test_an_untested_sglang_gets_more_first_rechecks(new_engine, monkeypatch, is_tested):
+    monkeypatch.setattr(Releases, "is_tested", lambda _: is_tested)
+    engine = new_engine()
+    assert engine.linker.cache.requests.rechecks.first_hits == (1 if is_tested else FIRST_RECHECKS)

@@ -43,6 +43,7 @@ from ucm.integration.sglang.ranks import Replica, current_ranks
 from ucm.integration.sglang.refusals import WITHOUT_UCM, names_ucm, option_problem
 from ucm.integration.sglang.reports import HEALTH_CHECK, Reports
 from ucm.integration.sglang.votes import AllReduceVote, AloneVote, PipelineVote, Vote
+from ucm.integration.versions import FIRST_RECHECKS, SGLANG
 from ucm.logger import init_logger
 from ucm.store import StoreError
 from ucm.telemetry.config_line import EngineFacts
@@ -180,6 +181,8 @@ def open_all(
         raise
     identity.before_weights_change = cache.leave_namespace
     vote = _choose_vote(cache, replica)
+    if not SGLANG.is_tested():
+        cache.requests.recheck_first(FIRST_RECHECKS)
     cache.start(_engine_facts(server_args, pools))
     if limit is not None and ranks.is_first_on_host:
         logger.warning_once(limit.rule.notice)

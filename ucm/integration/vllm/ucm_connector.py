@@ -16,6 +16,7 @@ from ucm.config import Settings
 from ucm.identity.namespace import digest, merge_ranks
 from ucm.integration.patching import wrap
 from ucm.integration.plugin import Refusal, refuse_original_ucm
+from ucm.integration.versions import FIRST_RECHECKS, VLLM
 from ucm.integration.vllm import engine_calls, refusals, siblings
 from ucm.integration.vllm.hosts import this_host
 from ucm.integration.vllm.identity import Identity, NoIdentity
@@ -239,6 +240,8 @@ def _open(
     formats = formats_of(t for w in workers if w.host == workers[0].host for t in w.tables)
     paths = [worker.path for worker in workers]
     cache = open_scheduler_side(settings, formats, lambda: identity.namespace, events, paths)
+    if not VLLM.is_tested():
+        cache.requests.recheck_first(FIRST_RECHECKS)
     cache.start(engine_facts(config, manager.kv_cache_config))
     deputies = sum(worker.is_deputy for worker in workers)
     return Scheduler(manager, ordered, len(workers), cache, identity, events, deputies)
