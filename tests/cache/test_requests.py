@@ -100,7 +100,21 @@ def test_a_flush_spares_what_was_announced_and_closing_takes_it_back(rig):
     assert {change[1:] for change in announcer.changes()} == {Arrived(0, "note", 0, 2)[1:]}
     announcer.device_stored([5, 6])
     announcer.device_removed([5])
-    assert announcer.device_flushed() == {None: [6]}
+    assert announcer.device_flushed() == [(None, [6])]
     rig.cache.close()
     gone = announcer.changes()
     assert [sorted(each.names) for each in gone if isinstance(each, Left)] == [[5, 6], [5, 6]]
+
+
+def test_removals_count_each_copy_and_fit_a_router_s_limit(rig, monkeypatch):
+    monkeypatch.setattr("ucm.cache.announce.MOST_HASHES", 2)
+    keys, announcer = new_keys(3), Announcer()
+    rig.cache.announce_to(announcer)
+    rig.store(keys)
+    announcer.expect(keys, [5, 6, 7], "note")
+    announcer.changes()
+    announcer.device_stored([5, 5, 5, 6])
+    announcer.device_removed([5, 9])
+    assert announcer.device_flushed() == [(None, [5, 5]), (None, [6])]
+    rig.cache.close()
+    assert [len(each.names) for each in announcer.changes() if isinstance(each, Left)] == [2, 1] * 2

@@ -7,8 +7,8 @@ tokens at hand, and afterwards reports their removal by any process of the host.
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -19,6 +19,12 @@ from ucm.store.watch import Left as Left
 from ucm.store.watch import Watch
 
 N = TypeVar("N")
+
+MOST_HASHES = 65_536  # SGLang's router drops a whole batch in which one event has more.
+
+
+def _in_pieces(hashes: Any) -> Iterator[Any]:
+    return (hashes[at : at + MOST_HASHES] for at in range(0, len(hashes), MOST_HASHES))
 
 
 class Announcer(Generic[N]):
@@ -33,7 +39,8 @@ class Announcer(Generic[N]):
         self._watch: Watch[N] | None = None
         self._namespace_id: str | None = None
         self._withdrawn: list[Left] = []
-        self._on_device: defaultdict[Any, set[int]] = defaultdict(set)
+        # An engine announces each copy of a block, and routers count them.
+        self._on_device: defaultdict[Any, Counter[int]] = defaultdict(Counter)
 
     def follow(self, shelves: Shelves | None) -> None:
         if shelves is not self._shelves:
@@ -55,24 +62,38 @@ class Announcer(Generic[N]):
         """The changes since the last call, in the order in which a router must apply them."""
         self._follow_namespace()
         withdrawn, self._withdrawn = self._withdrawn, []
-        return [*withdrawn, *(() if self._watch is None else self._watch.changes())]
+        changes: list[Arrived[N] | Left] = []
+        for change in [*withdrawn, *(() if self._watch is None else self._watch.changes())]:
+            if isinstance(change, Left):
+                changes += (Left(change.tier, names) for names in _in_pieces(change.names))
+            else:
+                changes.append(change)
+        return changes
 
     def device_stored(self, block_hashes: Iterable[int], group: Hashable = None) -> None:
         self._on_device[group].update(block_hashes)
 
     def device_removed(self, block_hashes: Iterable[int], group: Hashable = None) -> None:
-        self._on_device[group].difference_update(block_hashes)
+        copies = self._on_device[group]
+        for block_hash in block_hashes:
+            copies[block_hash] -= 1
+            if copies[block_hash] <= 0:
+                del copies[block_hash]
 
-    def device_flushed(self) -> dict[Any, list[int]] | None:
-        """By group, the blocks whose removal replaces the engine's event. None lets that pass.
+    def device_flushed(self) -> list[tuple[Any, list[int]]] | None:
+        """The removals, each of a group's blocks, that replace the engine's event. None keeps it.
 
         A flush empties only the device, but its event makes routers forget every tier, and the
         others could not be announced again without their tokens.
         """
-        flushed, self._on_device = self._on_device, defaultdict(set)
+        flushed, self._on_device = self._on_device, defaultdict(Counter)
         if self._watch is None or len(self._watch) == 0:
             return None
-        return {group: list(block_hashes) for group, block_hashes in flushed.items()}
+        return [
+            (group, block_hashes)
+            for group, copies in flushed.items()
+            for block_hashes in _in_pieces(list(copies.elements()))
+        ]
 
     def _follow_namespace(self) -> None:
         """Pages of earlier weights stay in the store, but this server can no longer hit them."""

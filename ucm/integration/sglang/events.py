@@ -49,7 +49,7 @@ class _Feed:
     @contained("announcing pages", None)
     def extend(self, events: list[Any]) -> list[Any]:
         self._follow_linker()
-        events = [self._follow_device(event) for event in events]
+        events = [new for event in events for new in self._follow_device(event)]
         return [*events, *map(_event_of, self._announcer.changes())]
 
     def _follow_linker(self) -> None:
@@ -57,7 +57,7 @@ class _Feed:
         if linker is not None:
             linker.cache.announce_to(self._announcer)
 
-    def _follow_device(self, event: Any) -> Any:
+    def _follow_device(self, event: Any) -> list[Any]:
         if isinstance(event, BlockStored):
             self._announcer.device_stored(event.block_hashes)
         elif isinstance(event, BlockRemoved):
@@ -65,8 +65,9 @@ class _Feed:
         elif isinstance(event, AllBlocksCleared):
             flushed = self._announcer.device_flushed()
             if flushed is not None:
-                return BlockRemoved(block_hashes=flushed.get(None, []), medium=StorageMedium.GPU)
-        return event
+                gpu = StorageMedium.GPU
+                return [BlockRemoved(block_hashes=hashes, medium=gpu) for _, hashes in flushed]
+        return [event]
 
 
 _feeds: dict[int, _Feed] = {}  # by the id of the tree's core, which its feed keeps alive
@@ -98,7 +99,8 @@ def prefetched(original: Original, core: Any, from_node_id: Any, until_node_id: 
 
 def take_events(original: Original, tree: Any) -> list[Any]:
     events, feed = original(tree), _feeds.get(id(tree.tree_core))
-    return events if feed is None else feed.extend(events) or events
+    extended = None if feed is None else feed.extend(events)
+    return events if extended is None else extended
 
 
 def _event_of(change: Arrived[Pages] | Left) -> Any:

@@ -65,7 +65,7 @@ class EventStream:
         announcer, gpu = self._announcer, kv_events.MEDIUM_GPU
         if isinstance(event, kv_events.AllBlocksCleared):
             if (flushed := announcer.device_flushed()) is not None:
-                return [kv_events.BlockRemoved(flushed[group], gpu, group) for group in flushed]
+                return [kv_events.BlockRemoved(hashes, gpu, group) for group, hashes in flushed]
         elif event.medium == gpu:
             is_stored = isinstance(event, kv_events.BlockStored)
             follow = announcer.device_stored if is_stored else announcer.device_removed
