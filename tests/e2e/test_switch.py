@@ -219,10 +219,16 @@ def test_wrong_environment_stops_before_the_model_loads(tmp_path, name, version,
 
 @pytest.mark.long
 def test_untested_newer_version_runs_with_one_warning(new_server, tmp_path):
-    server = new_server(tp=2, env=installed(tmp_path, "sglang", "1.7.0"))
+    env = installed(tmp_path, "sglang", "1.7.0") | {"UCM_RECHECK_RATE": "auto"}
+    server = new_server(tp=2, env=env)
     assert sum("SGLang 1.7.0 is untested" in e.message for e in server.log.events(level="W")) == 1
     ids, on_device = store(server)
     assert_restored(server, server.generate(ids), on_device, "host")
+    long = models.prompt(2100)
+    server.generate(long)
+    for _ in range(2):  # A tested release has only its first long hit rechecked.
+        server.flush()
+        server.log.wait("CacheRecheck", request_id=server.generate(long).rid, equal=True)
 
 
 def test_version_that_lacks_a_feature_is_refused():

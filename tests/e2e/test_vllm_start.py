@@ -268,10 +268,16 @@ def test_an_unfit_vllm_gives_one_clear_error_before_the_weights_load(version, re
 
 @pytest.mark.long
 def test_an_untested_newer_vllm_runs_with_one_warning(tmp_path):
-    with calling_itself("0.99.0", tmp_path, model=models.mamba(), tp=2) as server:
+    env = {"UCM_RECHECK_RATE": "auto"}
+    with calling_itself("0.99.0", tmp_path, tp=2, env=env) as server:
         assert server.log.text.count("vLLM 0.99.0 is untested") == 1
         ids, on_device = store(server)
         assert_restored(server, server.generate(ids), on_device, "host")
+        long = models.prompt(2100)
+        server.generate(long)
+        for _ in range(2):  # A tested release has only its first long hit rechecked.
+            server.flush()
+            server.log.wait("CacheRecheck", request_id=server.generate(long).rid, equal=True)
 
 
 def test_without_the_switch_nothing_of_ucm_runs(new_vllm):

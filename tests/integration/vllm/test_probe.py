@@ -7,6 +7,7 @@ import pathlib
 import re
 import sys
 
+import pydantic
 import torch
 
 from tests.support.models import ROOT
@@ -30,7 +31,7 @@ TYPES = (
     ),
     *(collections.OrderedDict, collections.Counter, collections.deque),
     collections.namedtuple("Row", ""),
-    *(torch.Tensor, torch.dtype, torch.nn.Module),
+    *(torch.Tensor, torch.dtype, torch.nn.Module, pydantic.BaseModel),
 )
 # Of transformers, and of the one model whose layers ucm knows by name.
 OF_OTHERS = {"to_dict", "indexer", "index_cache"}

@@ -36,7 +36,8 @@ _NAMES = {
     "engine_id kv_connector_module_path",
     "config:ModelConfig": "attn_type dtype hf_config hf_text_config is_diffusion max_model_len "
     "is_prefix_caching_supported model model_weights multimodal_config original_max_model_len "
-    "pooler_config revision served_model_name trust_remote_code using_transformers_backend(self)",
+    "pooler_config quantization "
+    "revision served_model_name trust_remote_code using_transformers_backend(self)",
     "config:CacheConfig": "cache_dtype enable_prefix_caching kv_cache_layout kv_cache_size_tokens "
     "prefix_caching_hash_algo",
     "config:ParallelConfig": "data_parallel_index data_parallel_rank_local data_parallel_size "
@@ -74,7 +75,7 @@ _NAMES = {
     f"{_SPECS}:KVCacheLayerConfig": "manager_config spec",
     f"{_SPECS}:ManagerConfig": "manager_cls params",
     f"{_SPECS}:AttentionSpec": "dtype kv_quant_mode max_tp_shards num_heads num_kv_heads "
-    "num_states real_page_size_bytes state_content_size_bytes",
+    "head_size head_size_v num_states real_page_size_bytes state_content_size_bytes",
     f"{_SPECS}:MambaSpec": "dtypes tp_replicated",
     f"{_SPECS}:KVQuantMode": "FP8_PER_TENSOR NONE",
     f"{_MANAGERS}:": "FullAttentionManager SlidingWindowManager",
@@ -101,6 +102,7 @@ _NAMES = {
     "find_longest_cache_hit(self block_hashes max_cache_hit_length num_request_tokens)",
     "v1.core.block_pool:BlockPool": "blocks cached_block_hash_to_block enable_kv_cache_events "
     "free_blocks(self ordered_blocks) get_num_free_blocks(self) hash_block_size kv_event_queue "
+    "evict_blocks(self block_ids) "
     "num_gpu_blocks touch(self blocks) get_lookahead_token_ids(self request block_end) "
     "generate_event_extra_keys(self request start end start_mm_idx) "
     "_build_block_stored_event(self request block_hashes parent_block_hash start_token_idx "
