@@ -116,6 +116,8 @@ class TestAdapters:
         assert self.load(lora, name, models.lora(2))
         assert self.assert_computed_then_restored(lora, ids, name) != tuple(old.output_ids)
         assert behind.result().cached_tokens == 0
+        # The worker refuses pages of another adapter than the one that it would run.
+        lora.log.expect_errors(f"load_failed request_id={behind.result().rid}")
 
     def test_files_that_change_under_one_path_are_cached_after_a_reset(self, lora, tmp_path):
         ids = models.prompt(PROMPT, seed=4)
