@@ -40,6 +40,7 @@ _VLLM_HIT = "vllm_requests", "First token after a RAM hit"
 _VLLM_MISS = "vllm_requests", "Throughput when nothing hits"
 _OWN = "vLLM's offloading"
 _GPU_HIT = "A hit in SGLang's own cache"
+_PLAIN = "The fastest plain client, plus the cipher"
 _LIMIT = "A fixed limit"  # on the time that ucm adds
 # fmt: off
 _IN_README = [
@@ -65,6 +66,9 @@ _IN_PERFORMANCE = [
     Pick("pool_copy", "RAM to pool, TP 8", "", "RAM to pool, TP 8", "memcpy"),
     Pick("pool_copy", "Pool to RAM with checksums, TP 8", "", "Pool to RAM, TP 8", "memcpy"),
     Pick("ssd_read", "Cold SSD to RAM, TP 8", "fio", "Cold SSD to RAM, TP 8", "fio"),
+    Pick("remote", "Redis to RAM, TP 8, sealed", "", "Sealed pages from Redis, TP 8", _PLAIN),
+    Pick("remote", "MinIO to RAM, TP 8, sealed", "", "Sealed pages from MinIO, TP 8", _PLAIN),
+    Pick("remote_upload", "Uploads", "", "Uploads of one core to S3, tiny pages", "A fixed target"),
     Pick("eviction", "Chat: hit rate at 2,000", "", "Hit rate of a small cache, chat", "LRU"),
 ]
 # fmt: on

@@ -12,15 +12,16 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
-from ucm.store.remote.traffic import owner_of
-
 from benchmarks.support.measure import HEADS, PART_BYTES, folders, new_keys
 from tests.support.remotes import Minio, Mooncake, Redis
 from tests.support.remotes.base import Remote, Unavailable
+from tests.support.remotes.hosts import object_names
 from tests.support.remotes.relay import Relay
+from tests.support.stores import SECRET
 from ucm.store import Label, Need, PageFormat, Store, StoreOptions, admin
 from ucm.store.labels import DEFAULT_TENANT
 from ucm.store.remote import parse_url
+from ucm.store.remote.seal import HEAD_BYTES, TAG_BYTES
 
 SERVERS = {"Mooncake": Mooncake, "Redis": Redis, "MinIO": Minio}
 _LABEL = Label(DEFAULT_TENANT)
@@ -92,14 +93,16 @@ class Host(contextlib.ExitStack):
     One rank reads its own heads. With S3 the ranks share whole pages, so all of them take part.
     """
 
-    def __init__(self, url: str, tp: int, size_bytes: int, part_bytes: int = PART_BYTES) -> None:
+    def __init__(
+        self, url: str, tp: int, size_bytes: int, part_bytes: int = PART_BYTES, secret: str = SECRET
+    ) -> None:
         super().__init__()
         self._is_metered = parse_url(url).is_metered
         ranks, heads = tp if self._is_metered else 1, HEADS // tp
         fmt = PageFormat("kv", part_bytes, ranks * heads)
         self._size_bytes, self._keys = size_bytes, new_keys(size_bytes // (fmt.parts * part_bytes))
         ram, _ = self.enter_context(folders())
-        options = StoreOptions(ram, max(2 * size_bytes, 512 << 20), remote_url=url)
+        options = StoreOptions(ram, max(2 * size_bytes, 512 << 20), remote_url=url, secret=secret)
         stores = [self.enter_context(Store(options, [fmt])) for _ in range(ranks)]
         self._shelves = [
             store.shelf("bench", fmt, range(rank * heads, (rank + 1) * heads))
@@ -116,12 +119,19 @@ class Host(contextlib.ExitStack):
             reservation.commit()
         assert stores[0].flush(600)
 
-    def objects(self) -> tuple[list[str], int]:
-        """Their names in the remote, and the size of each."""
+    def objects(self, server: Remote) -> tuple[list[str], int]:
+        """Names and a size, for a plain client. In the place of packs it gets one for each page."""
         shelf = self._shelves[0].whole
-        parts = shelf.parts[:1] if self._is_metered else shelf.parts
-        names = owner_of(shelf, _LABEL).names(shelf.ids(self._keys), parts)
-        return names, shelf.format.stored_bytes * len(shelf.parts) // len(parts)
+        if not self._is_metered:
+            size = HEAD_BYTES + shelf.format.stored_bytes + TAG_BYTES
+            return object_names(shelf, self._keys, _LABEL), size
+        names, value = (
+            [f"{key}-0" for key in self._keys],
+            os.urandom(self._size_bytes // len(self._keys)),
+        )
+        for name in names:
+            server.set(name, value)
+        return names, len(value)
 
     def stage_s(self) -> float:
         """From the call until every page has come from the remote, and is verified and pinned."""
