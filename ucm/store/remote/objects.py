@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import re
 import secrets
 import struct
+import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +24,7 @@ from ucm.store.secret import NO_SECRET
 _OLD_QUESTION_PAGES = 256
 _NAME = re.compile(r"[0-9a-f]{24}([0-9a-f]{8})(?:[0-9a-f]{20})?-([0-9]+)")
 _TRAILER = struct.Struct("<QQI4s8x")
+_LARGE_BYTES = 32 << 20
 _SAMPLE_OBJECT_BYTES = 1 << 20
 
 
@@ -47,6 +50,7 @@ class Objects:
         if url.object_bytes:
             self._layout = Packs(backend, seal, buffers, url.object_bytes)
         self._old_askers = ThreadPoolExecutor(url.readers)
+        self._large_copy = threading.Lock()  # one at a time, since each is held in memory twice
 
     def has(self, stretch: Stretch, before: Sequence[str]) -> list[bool]:
         """Whether each page is there. The answer may end early, and is never empty."""
@@ -104,6 +108,10 @@ class Objects:
         """Stores an unsealed object's pages again, sealed. False if it is gone or holds none."""
         if size > self._buffers.size_bytes:
             raise RemoteError(f"the object {name} is too large")
+        with self._large_copy if size > _LARGE_BYTES else contextlib.nullcontext():
+            return self._seal_copy(name, size)
+
+    def _seal_copy(self, name: str, size: int) -> bool:
         with self._buffers.one() as at:
             [outcome] = self._backend.read([name], [at], size)
             data = memoryview(bytes(self._buffers.memory[at : at + size]))

@@ -11,6 +11,7 @@ from ucm.store.remote.agent import LONG_CALL_S, START_TIMEOUT_S, Agent, Call, Me
 from ucm.store.remote.agent_main import AgentSpec
 from ucm.store.remote.backends.base import Backend, RemoteError
 from ucm.store.remote.objects import Objects
+from ucm.store.remote.records import WrongSecretError
 from ucm.store.tiers import Health
 
 _LEISURE_S = 86400.0
@@ -44,6 +45,7 @@ class AgentSupervisor:
         self._quiet_s = probe_interval_s * _PROBES_A_METERED_PING if spec.url.is_metered else 0.0
         self._answered_at = 0.0
         self._agent: Agent | None = None
+        self._connected: Agent | None = None
         self._serving: Agent | None = None
         self._changed = self.health.changed
         self._closed = threading.Event()
@@ -136,12 +138,15 @@ class AgentSupervisor:
         if agent is None or not agent.usable:
             agent = self._replace_agent()
         call, size = agent.within(self._spec.options.stall_timeout_s), self._spec.buffer_bytes
-        self._anchor = call(Backend.connect, self._anchor, True)
-        self._join(call)
+        if self._connected is not agent:
+            self._anchor, self._connected = call(Backend.connect, self._anchor, True), agent
         try:
+            self._join(call)
             call(Backend.check)
             buffers = [(number * size, size) for number in range(self._spec.buffers)]
             agent.within(LONG_CALL_S)(Backend.register, buffers)
+        except WrongSecretError:
+            raise  # The agent is sound, and the next probe only asks again.
         except RemoteError as error:
             agent.kill(str(error))
             raise

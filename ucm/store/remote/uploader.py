@@ -92,7 +92,7 @@ class Uploader:
         self._supervisor = link.supervisor
         self._most_interval_s = (options.ttl_s or math.inf) / _REFRESHES_PER_TTL
         self._interval_s = _FIRST_INTERVAL_S
-        self._doubted_at = self._adjusted_at = 0.0
+        self._doubted_at = self._adjusted_at = self._dropped_at = 0.0
         self._added_bytes = self._outages = 0
         self._marks: OrderedDict[str, _Mark] = OrderedDict()
         self._queue: deque[Run] = deque()
@@ -226,7 +226,8 @@ class Uploader:
         return taken
 
     def _drop(self, ids: Sequence[str]) -> None:
-        self._change(ids, _State.DROPPED, _core.now())
+        self._dropped_at = _core.now()
+        self._change(ids, _State.DROPPED, self._dropped_at)
         self._link.count("dropped_writes", len(ids))
 
     def _is_orphan(self, run: Run) -> bool:
@@ -385,6 +386,7 @@ class Uploader:
                 is_loss |= any(self._asked_at(some.ids))
                 self._change(some.ids, _State.QUEUED)
                 self._enqueue(replace(some, is_new=True), is_first=True)
+        is_loss &= asked_at > self._dropped_at + _MOST_INTERVAL_S  # or it may never have had them
         if asked_at >= self._adjusted_at + (_LEAST_INTERVAL_S if is_loss else self._interval_s):
             wanted_s = self._interval_s * (0.5 if is_loss else 2)
             self._interval_s = min(max(wanted_s, _LEAST_INTERVAL_S), _MOST_INTERVAL_S)
