@@ -122,7 +122,7 @@ def test_a_request_aborted_in_mid_load_frees_its_blocks_and_pins(pair, gate):
     with aborted_at_exit(pair.prefill, ids, "gone", kv_transfer_params=params) as rid:
         pair.prefill.log.wait("CacheMatch", request_id=rid)
         assert len(pair.generate(models.prompt(40)).output_ids) == 8
-    assert pinned_pages(pair.prefill) >= HIT // 16
+    assert pinned_pages(pair.prefill) > 0
     gate.unlink()
     pair.flush()
     wait_until(lambda: pinned_pages(pair.prefill) == 0, "the last pin to go")

@@ -119,8 +119,9 @@ class Worker:
         events = Events(ranks, page_size(self._cache_config), self._recorder.metrics(ranks))
         model = self._config.model_config
         scheme = model.quantization, getattr(model.hf_config, "quantization_config", "")
+        pools = sorted(found.pools, key=lambda pool: not pool.format.chained)  # as `formats_of`
         self.cache = open_worker_side(
-            self._settings, found.pools, 1, lambda: self._namespace, events, quantization=scheme
+            self._settings, pools, 1, lambda: self._namespace, events, quantization=scheme
         )
         self.cache.start()
         if self._config.lora_config:
