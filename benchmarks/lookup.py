@@ -23,13 +23,18 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.peers import hicache, lmcache_index, original, radix_tree
 from benchmarks.support.index import FORMAT, PREFIX_PAGES, Filled, store_options
 from benchmarks.support.measure import Actions, best_of, fastest, folders, interleave
 from benchmarks.support.results import Row, row
 from ucm.store import Need, Store, Tier, admin
+from ucm.store.journal import ANY, Entries
+from ucm.store.labels import tenant_of
 
 ENTRIES = 10_000
+DELETIONS = 100_000
 REPEATS = 10
 
 
@@ -82,6 +87,12 @@ def full_ram(stack: ExitStack, entries: int, ttl_s: float | None = None) -> Fill
     filled = Filled(stack.enter_context(Store(options, [FORMAT])), entries)
     while not filled.store.stats()["host"].evictions:
         filled.add_prefix()
+    return filled
+
+
+def with_deletions(filled: Filled) -> Filled:
+    rows = [[ANY, tenant_of(str(number)), number, 1] for number in range(DELETIONS)]
+    filled.store.journal.merge(Entries(np.array(rows, np.uint64)))
     return filled
 
 
@@ -145,6 +156,9 @@ def run(long: bool) -> Iterator[Row]:
         with_ttl = partial(ram_lookup_s, full_ram(stack, ENTRIES, ttl_s=3600))
         without = {"the same without": partial(ram_lookup_s, small)}
         yield from compare("RAM lookup with `UCM_TTL`", with_ttl, without, 1.5, runs)
+        deleted = {"the same with none": partial(ram_lookup_s, small)}
+        after = partial(ram_lookup_s, with_deletions(full_ram(stack, ENTRIES)))
+        yield from compare(f"RAM lookup after {DELETIONS:,} deletions", after, deleted, 1.1, runs)
         large = full_ram(stack, many)
         for lookup_s, words in ((ram_lookup_s, ""), (busy_lookup_s, ", beside evictions")):
             measure = f"RAM lookup among {many:,} pages{words}"

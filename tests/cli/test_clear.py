@@ -1,14 +1,15 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 
 import pytest
 
-from tests.support.commands import FORMAT, keys, page_bytes
+from tests.support.commands import FORMAT, Host, keys, page_bytes
 from tests.support.remains import files_holding
-from tests.support.stores import SECRET, chain, fill, put, restore
+from tests.support.stores import SECRET, chain, eventually, fill, put, restore
 from ucm.store import Label, Need
 from ucm.store.labels import tenant_name, tenant_of
 
@@ -139,7 +140,7 @@ def test_a_deletion_fails_if_its_settings_miss_a_tier_of_the_servers(
     done = host.run("clear", "--salt", "alice", "--yes", "--json", status=1, **{variable: value})
     assert f"a {tier} tier" in done.stderr and variable in done.stderr
     assert json.loads(done.stdout)["left_alone"] == [tier]
-    assert files_holding(shelf, chain(ALICE.tenant, 3), tmp_path)
+    eventually(lambda: hits(shelf) == [0, 3, 3])  # The running server applies it to that tier.
     host.run("clear", "--salt", "alice", "--tier", "host", "--yes", **{variable: value})
     assert f"a {tier} tier" in host.run("clear", "--yes", **{variable: value}).stderr
 
@@ -160,9 +161,26 @@ def test_the_name_from_an_old_log_still_clears_and_an_unknown_one_fails(host, sh
     assert hits(shelf) == [0, 3, 3]
 
 
+def test_the_fleet_shows_and_waits_for_a_host_that_is_down(host, shelf, tmp_path):
+    def applied():
+        listed = host.json("status", "--fleet")["hosts"]
+        return sorted(each["applied_every_deletion"] for each in listed)
+
+    other = Host(tmp_path / "other-ram", tmp_path / "other-ssd")
+    other.variables = host.variables | {"UCM_HOST_PATH": str(other.ram), "UCM_DISK_SIZE": "0"}
+    with other.open():
+        eventually(lambda: applied() == [True, True])
+    delete = ("clear", "--salt", "alice", "--yes", "--wait")
+    assert f"{other.ram} has not answered" in host.run(*delete, "1s", status=1).stderr
+    assert re.search("other-ram .* behind", host.run("status", "--fleet").stdout)
+    with other.open():
+        assert host.json(*delete, "60s")["unanswered_hosts"] == []
+        eventually(lambda: applied() == [True, True])
+
+
 def test_a_dry_run_counts_and_changes_nothing(host, shelf):
     said = host.run("clear", "--salt", "alice", "--dry-run").stdout
-    assert "Would drop 3 pages from host" in said
+    assert "Would drop 3 pages from host, 3 pages from disk and 3 objects" in said
     assert host.json("clear", "--dry-run")["disk_pages"] == 9
     assert hits(shelf) == [3, 3, 3] and not shelf.store.journal.entries
 
@@ -228,6 +246,7 @@ def test_older_than_drops_only_what_has_been_unused_that_long(clock, host, shelf
         (["--salt", "a", "--tenant", "default"], "either"),
         (["--older-than", "24"], "with its unit"),
         (["--older-than", "6M"], "minutes or months"),
+        (["--wait", "1s"], "--salt or --tenant"),
         (["--tier", "remote"], "UCM_REMOTE_URL"),
     ],
 )

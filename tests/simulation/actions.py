@@ -12,10 +12,13 @@ from tests.simulation import rules
 from tests.simulation.model import CONVERSATIONS, MOST_PAGES, SALTS, TTL_S, Prompt, Request, State
 from tests.support import faults
 from ucm.cache.rechecks import HEARINGS
+from ucm.cli.clear import Job
 from ucm.config.settings import RECHECK_ID
-from ucm.store import admin
+from ucm.store import admin, usage
+from ucm.store.journal import Journal
 from ucm.store.labels import Selection, tenant_of
 from ucm.store.remote import admin as remote_admin
+from ucm.store.remote.deletions import remote_digests
 
 WEIGHTS = {}
 _PATIENCE_S = 0.15
@@ -183,22 +186,38 @@ def _stalls_end_meanwhile(run):
 
 @action(2)
 def clear(run):
-    """`ucm clear` on every host, for one tenant or for all."""
+    """One `ucm clear` on one host, for one tenant or for all."""
     salts = run.rng.choice([*([salt] for salt in SALTS), *([salt] for salt in SALTS), SALTS])
     selection = Selection(tenant=tenant_of(salts[0]) if len(salts) == 1 else None)
-    remote, [first, *_] = run.fleet.remote, run.fleet.hosts
-    run.note(f"the tenants {salts} are cleared")
-    if remote and remote.fault == "unmounted":
-        remote.set_fault(None)
+    fleet, host = run.fleet, run.rng.choice(run.fleet.hosts)
+    run.note(f"the tenants {salts} are cleared on host {host}, while {fleet.down} are down")
+    if fleet.remote and fleet.remote.fault == "unmounted":
+        fleet.remote.set_fault(None)
+    job = Job(host.options, ["host", "disk", "remote"][: 3 if fleet.remote else 2])
     with _stalls_end_meanwhile(run):
-        if remote:
-            run.fleet.settle()
-            remote_admin.clear(first.options, selection)
-        for host in run.fleet.hosts:
-            admin.clear(host.options, tenant=selection.tenant, wait_s=0)
-    if remote:  # A host takes a moment to withdraw an upload that was under way.
-        run.fleet.settle()
+        job.delete(selection)
+    assert not job.failures
+    if fleet.remote:
+        _await_journals(run)
     run.model.clear(salts)
+
+
+def _await_journals(run):
+    """Until the remote and all tiers that are up have applied the same deletions."""
+    fleet = run.fleet
+    fleet.settle()
+    folders = [folder for host in fleet.hosts for folder in usage.tier_folders(host.options)]
+
+    def problem():
+        run.clock.advance(0.1)  # The hosts merge every two seconds.
+        copies = [Journal(folder).entries for folder in folders]
+        digests = remote_digests(remote.records)
+        if any(copy.pending or copy.digests != digests for copy in copies):
+            return "a deletion has not reached every tier"
+
+    with remote_admin.visit(fleet.hosts[0].options) as remote:
+        rules.soon(run, problem)
+    fleet.settle()  # A host takes a moment to withdraw an upload that was under way.
 
 
 @action(5)
@@ -357,11 +376,53 @@ def reboot(run):
         server.start()
 
 
+@action(1)
+def downtime(run):
+    """A host misses a deletion, or those that are down come back."""
+    fleet = run.fleet
+    if fleet.down or not fleet.remote:
+        return _come_back(run)
+    host = run.rng.choice(fleet.hosts[1:])
+    run.note(f"host {host} goes down")
+    host.set_fault(None)
+    for server in host.servers:
+        server.kill()
+        run.model.lose(server)
+        fleet.servers.remove(server)
+    fleet.hosts.remove(host), fleet.down.append(host)
+    clear(run)
+
+
+def _come_back(run):
+    """A host can learn what it has missed only from a remote that works, and knows of it."""
+    while run.fleet.down:
+        _await_journals(run)
+        run.fleet.hosts.append(host := run.fleet.down.pop())
+        run.note(f"host {host} comes back")
+        for server in host.servers:
+            server.start()
+            run.fleet.servers.append(server)
+        for salt in SALTS:
+            _serve(run, _arrive(run, server, Prompt(salt, 0, MOST_PAGES)))
+
+
+@action(0.5)
+def roll_back(run):
+    """The remote returns to a snapshot from before a deletion."""
+    if remote := run.fleet.remote:
+        remote.set_fault(None)
+        snapshot = remote.snapshot()
+        clear(run)
+        run.note("the remote rolls back")
+        remote.roll_back(snapshot)
+
+
 # The end of a stretch
 
 
 def come_to_rest(run):
     """All faults and requests end."""
+    _come_back(run)
     for request in run.model.in_state(*(state for state in State if state is not State.DROPPED)):
         _abort(run, request)
     run.fleet.settle()

@@ -132,6 +132,23 @@ class Share(Faulty, SharedFolder):
     def _inject(self, fault):
         return self._unmounted() if fault == "unmounted" else self._held_up(fault == "slow")
 
+    def snapshot(self):
+        files = {}
+        for path in self.path.rglob("*"):
+            with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+                files[path] = path.stat().st_mtime, path.read_bytes()
+        return files
+
+    def roll_back(self, snapshot):
+        """Every file is as it was in the snapshot. Those that are being written are left alone."""
+        for path in self.path.rglob("*"):
+            if path not in snapshot and (path.suffix == ".kv" or path.name.startswith("r-")):
+                path.unlink(missing_ok=True)
+        for path, (used_at, data) in snapshot.items():
+            (copy := self.parent / "copy").write_bytes(data)
+            os.utime(copy, (used_at, used_at))
+            copy.rename(path)
+
     @contextlib.contextmanager
     def _unmounted(self):
         away = self.path.rename(self.parent / "away")
@@ -162,11 +179,14 @@ class Share(Faulty, SharedFolder):
 
 
 class Fleet(contextlib.ExitStack):
-    """Three servers on one host. With a remote, a second host has a fourth. Logs go to `folder`."""
+    """Three servers on one host. With a remote, two more hosts have one each.
+
+    `hosts` and `servers` are those that are up. Logs go to `folder`.
+    """
 
     def __init__(self, rng, has_remote, forker, folder):
         super().__init__()
-        self.servers, self.hosts, self.remote = [], [], None
+        self.servers, self.hosts, self.down, self.remote = [], [], [], None
         settings = {
             "host_size": "1536KiB",
             "disk_size": rng.choice(["2MiB", "8MiB"]),
@@ -182,7 +202,7 @@ class Fleet(contextlib.ExitStack):
             settings["remote_url"] = self.remote.url
             (secret := folder / "secret").write_text(SECRET)
             settings |= {"secret": "none"} if rng.random() < 0.5 else {"secret_file": str(secret)}
-        for name, count in [("a", 3), ("b", 1)][: 1 + has_remote]:
+        for name, count in [("a", 3), ("b", 1), ("c", 1)][: 1 + 2 * has_remote]:
             ram = tempfile.TemporaryDirectory(prefix="ucm-test-", dir="/dev/shm")
             self.hosts.append(host := Host(Path(self.enter_context(ram)), folder / name, settings))
             for number in range(count):

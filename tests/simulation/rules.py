@@ -108,7 +108,7 @@ def every_tier_gives_hits_again(run):
         found = [serve(split, prompt)]
         admin.clear(home.options, ["host"], wait_s=0)
         found += [serve(patient, prompt), *(serve(host.servers[0], prompt) for host in others)]
-        if found != [(4, 0, 0), (0, 4, 0), (0, 0, 4)][: len(found)]:
+        if found != [(4, 0, 0), (0, 4, 0), (0, 0, 4), (0, 0, 4)][: len(found)]:
             return f"a new prompt gives {found} from RAM, the SSD and the remote"
 
     soon(run, problem)

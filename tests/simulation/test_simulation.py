@@ -57,7 +57,7 @@ def forker():
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_promises_hold_whatever_happens(seed, forker, clock, tmp_path):
-    """Odd seeds have a second host and a remote tier."""
+    """Odd seeds have three hosts and a remote tier."""
     rng = random.Random(seed)
     with Fleet(rng, seed % 2 == 1, forker, tmp_path) as fleet:
         run = Run(rng, fleet, clock)

@@ -66,7 +66,7 @@ def test_copies_merge_in_any_order_and_forget_no_deletion(copies, rng):
     for tag, tenant in ((2, 2), (2, 3), (3, 4), (4, 4)):
         rows = (row for rows in copies for row in rows)
         times = [at for a, b, at, _ in rows if a in (tag, ANY) and b in (tenant, ANY)]
-        assert merged.latest(tag, tenant, ANY)[0] == max(times, default=-1)
+        assert merged.latest(tag, tenant, in_remote=True)[0] == max(times, default=-1)
 
 
 def test_a_million_deletions_stay_bounded_and_cost_only_a_host_that_missed_them():
@@ -76,7 +76,9 @@ def test_a_million_deletions_stay_bounded_and_cost_only_a_host_that_missed_them(
         ours = ours.merged(many(first, 50_000))
         assert len(ours) <= MAX_ENTRIES and (None, None) not in ours.pending.owners()
         ours = ours.applied_at(1)
-    assert all(ours.latest(7, tenant, ANY)[0] >= tenant for tenant in range(2, 1_000_002, 997))
+    assert all(
+        ours.latest(7, tenant, in_remote=True)[0] >= tenant for tenant in range(2, 1_000_002, 997)
+    )
     assert (None, None) in away.merged(ours.applied_at(0)).pending.owners()
 
 
@@ -143,6 +145,18 @@ def test_an_entry_is_applied_once_so_a_tenant_may_return(open_store, host, disk,
         reboot(host)
     store = open_store(disks=disks)
     assert hits(store) == (6, 6) and store.journal.entries.owners() == [(None, ALICE.tenant)]
+
+
+def test_a_slot_that_is_given_up_does_not_keep_an_expired_page(open_store, host, clock):
+    shelf = open_store(disks=(), host_size=2 << 20, ttl_s=3600).shelf("model", FORMAT)
+    hers = [chain(number, 4) for number in range(40)]
+    for keys in hers:
+        put(shelf, keys, label=ALICE)
+    clock.advance(3000)
+    with shelf.reserve(HIS, label=BOB) as unfilled:
+        assert unfilled.complete
+    clock.advance(700)
+    eventually(lambda: not files_holding(shelf, [key for keys in hers for key in keys], host))
 
 
 def test_the_rest_of_a_slot_that_another_page_took_is_erased_too(open_store, host):

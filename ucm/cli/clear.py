@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -10,10 +11,11 @@ import click
 
 from ucm.cli import common
 from ucm.cli.common import count
-from ucm.cli.status import short_id
+from ucm.cli.status import host_title, short_id
 from ucm.config import values
 from ucm.config.values import shown
 from ucm.store import StoreError, StoreOptions, admin, usage
+from ucm.store.journal import Entries
 from ucm.store.labels import (
     DEFAULT_TENANT,
     Selection,
@@ -24,6 +26,8 @@ from ucm.store.labels import (
 )
 from ucm.store.namespaces import NamespaceInfo
 from ucm.store.remote import admin as remote_admin
+from ucm.store.remote import hosts
+from ucm.store.remote.deletions import Exchange, share
 from ucm.units import format_duration, format_size
 
 _LOCAL_TIERS = ("host", "disk")
@@ -62,6 +66,12 @@ PAGES_IN_USE_WAIT_S = 3.0
     type=values.duration,
     help="Only pages that have been unused for this long, such as 24h.",
 )
+@click.option(
+    "--wait",
+    metavar="TIME",
+    type=values.duration,
+    help="Wait this long, such as 60s, for every host to apply the deletion. Fail if one has not.",
+)
 @click.option("--dry-run", is_flag=True, help="Only count what would be dropped.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 @common.json_option
@@ -71,6 +81,7 @@ def command(
     salt: str | None,
     tenant: int | None,
     older_than: int | None,
+    wait: int | None,
     dry_run: bool,
     yes: bool,
     as_json: bool,
@@ -78,8 +89,9 @@ def command(
     """Drop cached pages and erase their bytes, safely beside running servers.
 
     A page must meet every condition that you give. With --salt or --tenant, and no --tier or
-    --older-than, it is a deletion: it enters the journal, and the engines forget the tenant too.
-    The RAM tier's memory is freed only when all of it is cleared and no server is running.
+    --older-than, it is a deletion: every host that shares the remote applies it, and its engines
+    forget the tenant too. The RAM tier's memory is freed only when all of it is cleared and no
+    server is running.
 
     Without --yes, a script is only told what would be dropped, with exit status 2. If you select
     pages and some may remain where this command cannot reach, the exit status is 1.
@@ -94,26 +106,42 @@ def command(
     selection = Selection(None, tenant if salt is None else tenant_of(salt), older_than)
     wanted = _wanted_tiers(tiers, selection, options)
     tiers = [name for name in wanted if name != "remote" or options.remote_url]
-    is_deletion = len(wanted) == len(_TIERS) and older_than is None and not (dry_run or is_stranger)
+    is_deletion = len(wanted) == len(_TIERS) and older_than is None
+    if wait is not None and not is_deletion:
+        raise common.BadUsage("--wait needs --salt or --tenant, without --tier or --older-than.")
+    is_deletion &= not (dry_run or is_stranger)
     before, unreached = admin.status(options), admin.unreached_tiers(options)
     chosen = before.namespaces if namespace is None else _named(namespace, before.namespaces)
     if not (yes or dry_run):
         _ask(chosen, tiers, selection, options)
-    job = _Job(options, tiers, dry_run)
+    job = Job(options, tiers, dry_run, PAGES_IN_USE_WAIT_S)
     for space in [None] if namespace is None else [info.id for info in chosen]:
         (job.delete if is_deletion else job.clear)(replace(selection, namespace=space))
+    has_told_hosts = is_deletion and "remote" in tiers and not job.failures
+    if has_told_hosts:
+        job.await_hosts(wait or 0)
     totals, is_everything = job.totals, (namespace, selection) == (None, Selection())
     present = {"host": True, "disk": options.disk_paths, "remote": options.remote_url}
     left_alone = [name for name in _TIERS if present[name] and name not in tiers]
     if as_json:
-        _print_json(totals, [name for name in _TIERS if name in left_alone + unreached])
+        silent = job.silent_hosts if wait is not None else None
+        _print_json(totals, [name for name in _TIERS if name in left_alone + unreached], silent)
     else:
         _print_dropped(job, before, is_everything)
         if not dry_run:
             engines_forget = is_deletion and (selection.tenant or 0) > DEFAULT_TENANT
             _print_what_remains(totals, left_alone, engines_forget)
+        if has_told_hosts and not job.silent_hosts and wait is not None:
+            click.echo("Every host has applied the deletion.")
+        elif has_told_hosts and wait is None:
+            click.echo(
+                "Other hosts apply the deletion next. `ucm status --fleet` shows which have."
+            )
+    if wait is not None:
+        job.failures += [f"{host_title(host)} has not answered." for host in job.silent_hosts]
     doubts = list(_doubts(job, [name for name in unreached if is_everything or name in wanted]))
-    if not (before.host.exists or before.disk.exists or totals["remote_objects"] or is_everything):
+    has_store = before.host.exists or before.disk.exists or job.has_fleet
+    if not (has_store or totals["remote_objects"] or is_everything):
         doubts.append("No store was found. Run this as the servers' user, with their variables.")
     elif is_stranger:
         doubts.append("This host knows no tenant of that name. Give --salt, which works anywhere.")
@@ -125,14 +153,18 @@ def command(
 
 
 @dataclass
-class _Job:
+class Job:
     """A remote that fails does not keep the local tiers from being cleared."""
 
     options: StoreOptions
     tiers: Sequence[str]
-    dry_run: bool
+    dry_run: bool = False
+    wait_s: float = 0.0  # for pages that are in use
     totals: Counter[str] = field(default_factory=Counter)
     failures: list[str] = field(default_factory=list)
+    entries: Entries = field(default_factory=Entries)
+    silent_hosts: list[hosts.Host] = field(default_factory=list)
+    has_fleet: bool = False
 
     def clear(self, selection: Selection) -> None:
         self._clear_remote(selection)  # first, or the local tiers could be refilled from it
@@ -142,32 +174,50 @@ class _Job:
                     self.options,
                     local,
                     **asdict(selection),
-                    wait_s=PAGES_IN_USE_WAIT_S,
+                    wait_s=self.wait_s,
                     progress=update,
                     dry_run=self.dry_run,
                 )
             self.totals.update(asdict(done))
 
     def delete(self, selection: Selection) -> None:
-        entries = admin.journal(self.options).with_deletion(*selection.owner)
-        self._clear_remote(selection)
+        """The other hosts hear first, because erasing may take long."""
+        known = admin.journal(self.options)
+        self.entries = known.with_deletion(*selection.owner)
+        if "remote" in self.tiers:
+            # `_clear_remote` tries again, and says what is wrong.
+            with contextlib.suppress(StoreError), remote_admin.visit(self.options) as remote:
+                self.has_fleet = bool(hosts.read_hosts(remote.records))
+                known = known.merged(Exchange(remote.records, known).theirs)
+                self.entries = known.with_deletion(*selection.owner)
+                share(remote.records, self.entries)
         with common.progress("Erasing") as update:
-            done = admin.apply(self.options, entries, PAGES_IN_USE_WAIT_S, update)
+            done = admin.apply(self.options, self.entries, self.wait_s, update)
         self.totals.update(asdict(done))
+        self._clear_remote(selection, self.entries)
 
-    def _clear_remote(self, selection: Selection) -> None:
-        if "remote" not in self.tiers or self.dry_run:
+    def await_hosts(self, timeout_s: float) -> None:
+        """This host needs no server to answer for it."""
+        own_id = hosts.own_id(self.options, usage.tier_folders(self.options))
+        with remote_admin.visit(self.options, "cannot tell which hosts have answered") as remote:
+            hosts.confirm(remote.records, own_id, self.entries)
+            self.silent_hosts = hosts.await_hosts(remote.records, self.entries, own_id, timeout_s)
+
+    def _clear_remote(self, selection: Selection, entries: Entries | None = None) -> None:
+        if "remote" not in self.tiers:
             return
         try:
             with common.progress("Erasing in the remote") as update:
-                done = remote_admin.clear(self.options, selection, lambda n: update(n, None))
+                done = remote_admin.clear(
+                    self.options, selection, lambda n: update(n, None), self.dry_run, entries
+                )
         except StoreError as error:
             self.failures.append(str(error))
         else:
             self.totals.update(remote_objects=done.objects, unknown_objects=done.unknown_objects)
 
 
-def _doubts(job: _Job, unreached: Sequence[str]) -> Iterator[str]:
+def _doubts(job: Job, unreached: Sequence[str]) -> Iterator[str]:
     """Where the selected pages may still be."""
     for name in unreached:
         yield (
@@ -197,7 +247,7 @@ def _listed(items: Iterable[str]) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
-def _print_dropped(job: _Job, before: admin.StoreStatus, is_everything: bool) -> None:
+def _print_dropped(job: Job, before: admin.StoreStatus, is_everything: bool) -> None:
     totals, tiers = job.totals, job.tiers
     local = [name for name in _LOCAL_TIERS if name in tiers]
     dropped = [f"{count(totals[f'{name}_pages'], 'page')} from {name}" for name in local]
@@ -218,13 +268,17 @@ def _print_dropped(job: _Job, before: admin.StoreStatus, is_everything: bool) ->
         click.echo("A server is running: its memory stays reserved.")
 
 
-def _print_json(totals: Counter[str], left_alone: list[str]) -> None:
+def _print_json(
+    totals: Counter[str], left_alone: list[str], silent: list[hosts.Host] | None
+) -> None:
     """Beyond the first three keys, only those appear that have something to say."""
     result: dict[str, object] = {name: totals[name] for name in ("host_pages", "disk_pages")}
     result |= {name: n for name, n in totals.items() if n or name == "remote_objects"}
     result["memory_freed"] = bool(totals["memory_freed"])
     if totals["old_host_in_use"]:
         result["old_host_in_use"] = True
+    if silent is not None:
+        result["unanswered_hosts"] = [host.name for host in silent]
     common.print_json(result | ({"left_alone": left_alone} if left_alone else {}))
 
 

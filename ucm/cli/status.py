@@ -16,7 +16,10 @@ from ucm.cli.common import count
 from ucm.config import Settings
 from ucm.store import admin, remote
 from ucm.store.namespaces import NamespaceInfo, differences
-from ucm.store.options import StoreError
+from ucm.store.options import StoreError, StoreOptions
+from ucm.store.remote import hosts
+from ucm.store.remote.admin import visit
+from ucm.store.remote.deletions import remote_digests
 from ucm.store.usage import TenantUsage, fold
 from ucm.telemetry import speeds
 from ucm.units import format_size
@@ -28,14 +31,17 @@ _SHOWN_TENANTS = 10
 
 
 @click.command("status")
+@click.option("--fleet", is_flag=True, help="List the hosts that use the remote tier instead.")
 @common.json_option
-def command(as_json: bool) -> None:
+def command(fleet: bool, as_json: bool) -> None:
     """Show how full the tiers are, and with which models.
 
     Where one model has pages under several namespaces, this says what sets each apart from the
     newest: that is why a server does not hit them. Safe beside running servers.
     """
     settings = common.settings()
+    if fleet:
+        return _show_fleet(settings.store_options(to_inspect=True), as_json)
     store = admin.status(settings.store_options(to_inspect=True))
     far = remote_status(settings, REMOTE_TIMEOUT_S)
     measured = speeds.read_all(settings.host_path)
@@ -57,6 +63,33 @@ def command(as_json: bool) -> None:
     _print_differences(console, store.namespaces)
     for path in store.other_formats:
         console.print(f"\n{path} is a store of another ucm version, which this one leaves alone.")
+
+
+def _show_fleet(options: StoreOptions, as_json: bool) -> None:
+    if not options.remote_url:
+        raise common.BadUsage("There is no remote tier. Set UCM_REMOTE_URL as for the servers.")
+    with visit(options) as far:
+        digests, found = remote_digests(far.records), hosts.read_hosts(far.records)
+    if as_json:
+        listed = [
+            {name: getattr(host, name) for name in ("name", "version", "last_seen", "tiers")}
+            | {"applied_every_deletion": host.applied == digests}
+            for host in found
+        ]
+        return common.print_json({"hosts": listed})
+    table = common.table("Host", "Version", "Last seen", ">RAM used", ">SSD used", "Deletions")
+    for host in found:
+        seen = f"{datetime.fromtimestamp(host.last_seen):%Y-%m-%d %H:%M:%S}"
+        tiers = (host.tiers.get(name) for name in ("host", "disk"))
+        sizes = (format_size(tier["used_bytes"]) if tier else "off" for tier in tiers)
+        state = Text("applied") if host.applied == digests else Text("behind", style="red")
+        table.add_row(host_title(host), _printable(host.version), seen, *sizes, state)
+    common.console().print(table if found else "No host has used this remote tier lately.")
+
+
+def host_title(host: hosts.Host) -> str:
+    """A machine may have several stores, so its name is not enough."""
+    return _printable(f"{host.name}:{host.tiers['host']['paths'][0]}")
 
 
 def remote_status(

@@ -22,9 +22,9 @@ from concurrent.futures import Future
 from ucm.logger import init_logger
 from ucm.store import _core, namespaces
 from ucm.store.attachment import DiskAttachment, folder_limits, open_folders
-from ucm.store.erasing import Applier
+from ucm.store.erasing import POLL_S, Applier
 from ucm.store.folders import share_host_key
-from ucm.store.journal import Journal
+from ucm.store.journal import Entries, Journal
 from ucm.store.options import PageFormat, StoreError, StoreOptions
 from ucm.store.tiers import Health, TierStats, is_retryable
 from ucm.units import format_size
@@ -64,7 +64,8 @@ class DiskTier:
         """Raises StoreError if a folder that the user chose can never work."""
         self._local = local
         self._host, self._journal, self._host_folder = host, journal, journal.folder
-        self.applier = Applier(journal)
+        self._applier = Applier(journal)
+        self._applied: Entries | None = None  # until it has been attached
         self._options = options
         self._formats = formats
         self._attachment: DiskAttachment | None = None
@@ -128,6 +129,19 @@ class DiskTier:
         healthy = bool(tier and tier.writes_on and tier.table.healthy)
         return TierStats(healthy=healthy, dropped=tier.table.dropped() if tier else {}, **numbers)
 
+    def has_applied(self, entries: Entries) -> bool:
+        """A default folder that has never worked owes nothing."""
+        if self._applied is None:
+            return self._options.disk_path_is_default or not entries
+        return self._applied.digests == entries.digests
+
+    def await_journal(self) -> None:
+        """A tier that is off applies the journal before it comes back."""
+        deadline = time.monotonic() + _START_TIMEOUT_S
+        while self.healthy and time.monotonic() < deadline:
+            if self.has_applied(self._journal.entries) or self._stop.wait(POLL_S):
+                return
+
     def notes_changed(self) -> None:
         self._notes_changed = True
 
@@ -181,9 +195,9 @@ class DiskTier:
             )
         self._fit_free_space(attachment)
         namespaces.copy_notes(folders, [self._host_folder])
-        self.applier = Applier(self._journal, attachment)
-        with contextlib.suppress(OSError):  # Deleted pages are hidden even if the disk is full.
-            self.applier.catch_up(self._host, attachment, may_wait=True)
+        self._applier, self._applied = Applier(self._journal, attachment), Entries()
+        self._apply_journal(attachment, may_wait=True)
+        with contextlib.suppress(OSError):
             share_host_key(self._host_folder, folders)
         self._attachment, self.core = attachment, attachment.tier
         self._notes_changed = True
@@ -211,14 +225,20 @@ class DiskTier:
                 self._switch_off("its folder was deleted")
             self._detach()
         if self._attachment:
-            with contextlib.suppress(OSError):  # The probe must still get its turn.
-                self.applier.catch_up(self._host, self._attachment)
+            self._apply_journal(self._attachment)
         if self._health.take_probe():
             self._probe()
         if self._attachment and self.healthy:
             self._fit_free_space(self._attachment)
             self._tidy()
             self._attachment.save_spending()
+
+    def _apply_journal(self, attachment: DiskAttachment, may_wait: bool = False) -> None:
+        with contextlib.suppress(OSError):  # Deleted pages are hidden even if the disk is full.
+            self._applier.catch_up(self._host, attachment, may_wait)
+            entries = self._journal.entries
+            if not self._applier.is_due:
+                self._applied = entries
 
     def _tidy(self) -> None:
         self._copy_notes()

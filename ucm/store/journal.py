@@ -32,9 +32,12 @@ SHARDS = 16  # so that one new entry moves only a sixteenth of the journal betwe
 _TAG, _TENANT, _AT, _APPLIED = range(4)
 _CHECKSUM_BYTES = 8
 _BACKDATING_US = 86400 * 10**6
-_UNKNOWN_AGE_S = 60.0
+# An entry for the remote alone has this added to its tag, so that no local page matches it.
+_REMOTE_ONLY = 1 << 32
+_ANY_IN_REMOTE = 2 * _REMOTE_ONLY
 
 Rows = NDArray[np.uint64]
+Owners = list[tuple[int | None, int | None]]  # tags and tenants
 
 
 def now_us() -> int:
@@ -54,10 +57,14 @@ class Entries:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def with_deletion(self, tag: int | None, tenant: int | None) -> Entries:
+    def with_deletion(
+        self, tag: int | None, tenant: int | None, is_remote: bool = False
+    ) -> Entries:
         """The new entry is later than all others, whatever this host's clock says."""
         at_us = max(now_us(), int(self.rows[:, _AT].max(initial=0)) + 1)
-        row = [ANY if tag is None else tag, ANY if tenant is None else tenant, at_us, 0]
+        if is_remote:
+            tag = _ANY_IN_REMOTE if tag is None else tag + _REMOTE_ONLY
+        row = [_or_any(tag), _or_any(tenant), at_us, 0]
         return self.merged(Entries(np.array([row], np.uint64)))
 
     def merged(self, *others: Entries) -> Entries:
@@ -84,9 +91,15 @@ class Entries:
     def missing_from(self, other: Entries) -> Entries:
         return self.applied_at(0).merged(other.applied_at(1)).pending
 
-    def owners(self) -> list[tuple[int | None, int | None]]:
-        pairs = self.rows[:, [_TAG, _TENANT]].tolist()
-        return [(None if tag == ANY else tag, None if who == ANY else who) for tag, who in pairs]
+    def remote_only(self) -> Entries:
+        tags = self.rows[:, _TAG]
+        return Entries(self.rows[(tags >= _REMOTE_ONLY) & (tags != ANY)])
+
+    def owners(self) -> Owners:
+        return [
+            (None if tag >= _ANY_IN_REMOTE else tag % _REMOTE_ONLY, None if who == ANY else who)
+            for tag, who in self.rows[:, [_TAG, _TENANT]].tolist()
+        ]
 
     def selections(self) -> Rows:
         """As an eraser takes them."""
@@ -94,14 +107,18 @@ class Entries:
         chosen[:, 2] = ANY
         return chosen
 
-    def latest(self, tag: int, *tenants: int) -> tuple[int, int]:
-        """When these tenants' pages were last deleted, or -1, and by when that was applied."""
+    def latest(self, tag: int, tenant: int, in_remote: bool = False) -> tuple[int, int]:
+        """When this owner's pages were last deleted, or -1, and by when that was applied.
+
+        Without `in_remote`, only the deletions of this one tenant from every tier count.
+        """
         at_us, applied_us, column = -1, 0, self._tenants
-        for tenant in tenants:
-            index = bisect.bisect_left(column, tenant)
-            while index < len(column) and column[index] == tenant:
+        tags = (tag, ANY, tag + _REMOTE_ONLY, _ANY_IN_REMOTE) if in_remote else (tag, ANY)
+        for each in (tenant, ANY) if in_remote else (tenant,):
+            index = bisect.bisect_left(column, each)
+            while index < len(column) and column[index] == each:
                 row = self.rows[index].tolist()
-                if row[_TAG] in (tag, ANY):
+                if row[_TAG] in tags:
                     at_us, applied_us = max(at_us, row[_AT]), max(applied_us, row[_APPLIED] or ANY)
                 index += 1
         return at_us, applied_us
@@ -123,6 +140,10 @@ class Entries:
     def digests(self) -> list[str]:
         """One for each shard. Copies with the same entries have the same digests."""
         return [xxhash.xxh3_64_hexdigest(self.shard(number)) for number in range(SHARDS)]
+
+
+def _or_any(number: int | None) -> int:
+    return ANY if number is None else number
 
 
 def _last_of_each(rows: Rows, columns: list[int]) -> Rows:
@@ -179,19 +200,21 @@ class Journal:
             self.folder.rename(f"{NAME}.new", NAME)
             os.fsync(self.folder.fd)
 
-    def cleared_until(self, tag: int, tenant: int) -> int:
+    def cleared_until(self, tag: int | None, tenant: int | None) -> int:
         """The owner's objects whose birth is at most this have been deleted. It is -1 if none."""
-        return self.entries.latest(tag, tenant, ANY)[0]
+        return self.entries.latest(_or_any(tag), _or_any(tenant), in_remote=True)[0]
 
-    def birth(self, tag: int, tenant: int, asked_at: float) -> int | None:
+    def birth(self, tag: int | None, tenant: int | None, asked_at: float) -> int | None:
         """The birth of an object that is uploaded for a request. None if it must not be.
 
         It lies just after the deletions that this host has applied, and otherwise a day back. So a
         deletion that this host has yet to hear of covers the object, even if their clocks differ.
+        An `asked_at` of 0 stands for a page whose age is not known.
         """
-        at_us, applied_us = self.entries.latest(tag, tenant, ANY)
-        asked_us = int((asked_at or _core.now() - _UNKNOWN_AGE_S) * 1e6)
-        return None if asked_us < applied_us else max(at_us + 1, asked_us - _BACKDATING_US)
+        at_us, applied_us = self.entries.latest(_or_any(tag), _or_any(tenant), in_remote=True)
+        if asked_at * 1e6 < applied_us:
+            return None
+        return max(at_us + 1, int((asked_at or _core.now()) * 1e6) - _BACKDATING_US)
 
     def _read(self) -> None:
         with self._reading:

@@ -23,6 +23,7 @@ from ucm.store.labels import NO_LABEL, Label, tenant_key
 from ucm.store.namespaces import NamespaceInfo
 from ucm.store.options import ALIGNMENT, PageFormat, StoreError, StoreOptions, os_errors_explained
 from ucm.store.pages import Hit, Key, Need, Shelf
+from ucm.store.remote.hosts import Reporter, Tiers, own_id
 from ucm.store.remote.tier import RamTier, RemoteTier
 from ucm.store.tiers import Tier, TierStats
 from ucm.units import format_size
@@ -81,7 +82,6 @@ class Store:
             self.local.is_only_tier = not self.has_lower_tiers
             with os_errors_explained():
                 Applier(self.journal).catch_up(self._host, may_wait=True)
-                share_host_key(self._folder, [])
             self.tenant_key = tenant_key(options.secret, [self._folder])
         except BaseException:
             self.close()
@@ -110,9 +110,29 @@ class Store:
                     format_size(largest),
                 )
             self._disk = DiskTier(self.local, self._host, self.journal, options, formats)
+        with os_errors_explained():
+            share_host_key(self._folder, [])
         if options.remote_url:
-            memory = RamTier(self, self._folder, self._host.table, self.size, self.is_tmpfs)
-            self.remote = RemoteTier(memory, options, formats)
+            reporter = Reporter(own_id(options, [self._folder]), self._receipt)
+            ram = self._folder, self._host.table, self.size, self.is_tmpfs
+            self.remote = RemoteTier(RamTier(self, *ram, self.journal, reporter), options, formats)
+            if any(tier.pages for tier in self.stats().values()):  # They may have been deleted.
+                self.remote.supervisor.wait_connected(None)
+                if self._disk:
+                    self._disk.await_journal()
+
+    def _receipt(self) -> tuple[Tiers, list[str]]:
+        """The local tiers, and the journal's digests if both have applied all of it."""
+        entries, stats = self.journal.entries, self.stats()
+        paths = {"host": [self.options.host_path], "disk": self.options.disk_paths}
+        tiers = {
+            name: {"paths": list(map(str, paths[name]))}
+            | {field: getattr(stats[name], field) for field in ("used_bytes", "capacity_bytes")}
+            for name in paths
+            if name in stats
+        }
+        is_applied = not entries.pending and (not self._disk or self._disk.has_applied(entries))
+        return tiers, entries.digests if is_applied else []
 
     @property
     def local(self) -> _core.LocalTiers:

@@ -113,9 +113,11 @@ uint32_t Slabs::new_entry(uint32_t slab, uint32_t slot) {
 }
 
 void Slabs::make_free(uint32_t id) {
-  // A slot that was being filled during a clear, and is now given up, still has its old bytes.
-  const bool was_passed_over = life(id).used_us > 1 && life(id).used_us < header.all_bars_until_us;
-  if (slab_of(id).is_retiring || was_passed_over) return await_erasing(id);
+  // A slot that is given up unfilled has an earlier page's bytes. A clear that ran meanwhile has
+  // passed them over, and their expiry is no longer known.
+  const uint64_t used_us = life(id).used_us;
+  const bool owes_erasing = used_us > 1 && (used_us < header.all_bars_until_us || header.has_ttls);
+  if (slab_of(id).is_retiring || owes_erasing) return await_erasing(id);
   entry(id).state = EntryState::kFree;
   push(class_of(id).free_head, id);
 }

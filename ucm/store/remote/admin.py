@@ -8,14 +8,13 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from ucm.store import _core
+from ucm.store.journal import Entries
 from ucm.store.labels import Selection
-from ucm.store.namespaces import tag_of
 from ucm.store.options import StoreError, StoreOptions
 from ucm.store.remote.agent import LONG_CALL_S, Call, visiting_agent
 from ucm.store.remote.agent_main import AgentSpec
 from ucm.store.remote.backends.base import Backend, Listed, RemoteError
-from ucm.store.remote.deletions import Deletions
+from ucm.store.remote.deletions import Exchange, share
 from ucm.store.remote.link import backend_options
 from ucm.store.remote.names import Owner, Owners
 from ucm.store.remote.objects import Objects, is_unsealed
@@ -102,26 +101,33 @@ def _connected(options: StoreOptions, failure: str, buffers: int, size: int) -> 
 
 
 def clear(
-    options: StoreOptions, selection: Selection, progress: OnProgress | None = None
+    options: StoreOptions,
+    selection: Selection,
+    progress: OnProgress | None = None,
+    dry_run: bool = False,
+    entries: Entries | None = None,
 ) -> RemoteCleared:
-    """Deletes the selected objects, and tells all hosts not to upload those pages again.
+    """Deletes the selected objects. Raises StoreError if any may remain.
 
-    Raises StoreError if any may remain.
+    `entries` is the journal, if this is part of a deletion from every tier. Otherwise the hosts
+    keep their pages, and are only told not to upload them again.
     """
-    idle_s = selection.older_than_s
+    owner, idle_s, objects = selection.owner, selection.older_than_s, 0
     if idle_s is not None:
         parse_url(options.remote_url or "").require_ages()
-    tag = None if selection.namespace is None else tag_of(selection.namespace)
-    owner, objects, started = Owner(tag, selection.tenant), 0, _core.now()
     with visit(options, "is not fully cleared") as remote:
-        # The second pass finds what was being written during the first. The second record covers
-        # the pages that a host still saw in the remote after the first.
+        if dry_run or idle_s is not None:
+            return remote.erase([owner], idle_s, dry_run, progress)
+        if entries is None:
+            entries = Exchange(remote.records, Entries()).theirs.with_deletion(*owner, True)
+        # The second round finds what was being written during the first, and repeats the entry if
+        # another host has overwritten it.
         for is_last in (False, True):
             with contextlib.suppress(*() if is_last else (RemoteError,)):  # it may be full
-                at = _core.now() if idle_s is None else started - idle_s
-                Deletions().announce(remote.records, owner, at)
-            erased = remote.erase([owner], idle_s, progress=None if is_last else progress)
-            objects += erased.objects
+                share(remote.records, entries)
+            if objects or not is_last:
+                erased = remote.erase([owner], progress=None if is_last else progress)
+                objects += erased.objects
     return RemoteCleared(objects, erased.unknown_objects)
 
 

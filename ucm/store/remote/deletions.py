@@ -1,74 +1,86 @@
-"""What has been cleared, and when. No host serves or uploads a remote page from before that.
+"""Merges a host's journal of deletions with the remote's, in both directions.
 
-The record is JSON: {"version": 1, "cleared": [[TAG or null, TENANT or null, SECONDS SINCE 1970]]}.
+The remote has a record for each shard, and one with the digests of all shards. Hosts that write at
+once may overwrite each other. Whoever then finds its entries missing writes them again.
 """
 
 from __future__ import annotations
 
 import contextlib
-import json
-import math
-import time
+import threading
+from collections.abc import Callable
 
+from ucm.store.journal import MAX_ENTRIES, NAME, SHARDS, Entries, Journal, Owners, now_us
 from ucm.store.remote.backends.base import RemoteError
-from ucm.store.remote.names import Owner
 from ucm.store.remote.records import Records
 
-_RECORD = "cleared"
-_VERSION = 1
-_MAX_ENTRIES = 1024
-_ATTEMPTS = 5
+
+class Exchange:
+    """Reads the shards that differ from `ours`. `theirs` is then the remote's whole journal."""
+
+    def __init__(self, records: Records, ours: Entries) -> None:
+        self._records = records
+        self._digests = remote_digests(records)
+        self.is_needless = self._digests == ours.digests
+        self.theirs = ours
+        if not self.is_needless:
+            self.theirs = Entries().merged(*(self._shard(n, ours) for n in range(SHARDS)))
+
+    def _shard(self, number: int, ours: Entries) -> Entries:
+        if self._digests[number] == ours.digests[number]:
+            return Entries.of_shard(ours.shard(number))
+        return Entries.of_shard(self._records.load(f"{NAME}-{number}") or b"")
+
+    def push(self, merged: Entries) -> None:
+        for number, digest in enumerate(merged.digests):
+            if not digest == self.theirs.digests[number] == self._digests[number]:
+                self._records.save(f"{NAME}-{number}", merged.shard(number))
+        if merged.digests != self._digests:
+            self._records.save(NAME, " ".join(merged.digests).encode())
+
+
+def remote_digests(records: Records) -> list[str]:
+    found = (records.load(NAME) or b"").decode().split()
+    return found if len(found) == SHARDS else Entries().digests
+
+
+def share(records: Records, entries: Entries) -> Entries:
+    """For a command. Returns these entries and the remote's, all of which the remote now has."""
+    exchange = Exchange(records, entries)
+    exchange.push(merged := entries.merged(exchange.theirs))
+    return merged
 
 
 class Deletions:
-    """Only ever learns, so a remote that restarts empty does not make a running host forget."""
+    """A server's side. Every process learns when it connects, and only the keeper writes."""
 
-    def __init__(self) -> None:
-        self._times: dict[Owner, float] = {}
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._owed = Entries()  # the remote lacked them, so it may have their objects too
+        self._lock = threading.Lock()
 
-    def cleared_until(self, tag: int | None, tenant: int | None) -> int:
-        """Births up to this microsecond are deleted. It is -1 if nothing is."""
-        times = (self._times.get(owner, -1e-6) for owner in Owner(tag, tenant).wider())
-        return round(max(times) * 1e6)
-
-    def birth(self, tag: int | None, tenant: int | None, asked_at: float) -> int | None:
-        """None if a page that was asked for at that time must not be uploaded."""
-        birth = round(asked_at * 1e6)
-        return birth if birth > self.cleared_until(tag, tenant) else None
+    def learn(self, records: Records) -> Exchange:
+        exchange = Exchange(records, ours := self._journal.entries)
+        if not exchange.is_needless:
+            news = exchange.theirs.missing_from(ours)
+            self._journal.merge(exchange.theirs, news.remote_only().applied_at(now_us()))
+        return exchange
 
     def sync(self, records: Records) -> None:
-        self._learn(found := records.load(_RECORD) or b"")
-        if self._times and not found:  # the remote has restarted empty
-            with contextlib.suppress(RemoteError):  # this host may only be allowed to read
-                self._save(records)
+        if (exchange := self.learn(records)).is_needless:
+            return
+        with contextlib.suppress(RemoteError):  # this host may only be allowed to read
+            exchange.push(ours := self._journal.entries)
+            with self._lock:
+                self._owed = self._owed.merged(ours.missing_from(exchange.theirs))
 
-    def announce(self, records: Records, owner: Owner, at: float) -> None:
-        """Reads the record back, because another clear may have replaced it at the same moment."""
-        for _ in range(_ATTEMPTS):
-            self._times = {}
-            self._learn(records.load(_RECORD) or b"")
-            if self.birth(*owner, at) is None:
-                return
-            self._add(owner, at)
-            self._save(records)
-            time.sleep(0.05)
-        raise RemoteError("it does not keep the record that tells other hosts of the clear")
-
-    def _add(self, owner: Owner, at: float) -> None:
-        times = self._times | {owner: at}
-        if len(times) > _MAX_ENTRIES:  # the oldest is kept as a clearing of everything
-            oldest = min((each for each in times if each != Owner()), key=times.__getitem__)
-            times[Owner()] = max(times.pop(oldest), times.get(Owner(), 0.0))
-        self._times = times
-
-    def _learn(self, record: bytes) -> None:
-        """A record that is absent, damaged or of a later version teaches nothing."""
-        with contextlib.suppress(ValueError, TypeError, KeyError):
-            content = json.loads(record)
-            for tag, tenant, at in content["cleared"] if content["version"] == _VERSION else ():
-                if math.isfinite(at) and self.birth(tag, tenant, at):
-                    self._add(Owner(tag, tenant), at)
-
-    def _save(self, records: Records) -> None:
-        cleared = [[*owner, at] for owner, at in self._times.items()]
-        records.save(_RECORD, json.dumps({"version": _VERSION, "cleared": cleared}).encode())
+    def erase_owed(self, erase: Callable[[Owners], object]) -> None:
+        """After a remote has rolled back, or was down during a clear. Its objects miss anyway."""
+        owners = (owed := self._owed).owners()
+        # In a long journal, a deletion of everything only stands for the entries that were dropped.
+        if len(self._journal.entries) > MAX_ENTRIES // 2:
+            owners = [owner for owner in owners if owner != (None, None)]
+        if owners:
+            erase(owners)
+        with self._lock:
+            self._owed = self._owed.missing_from(owed)

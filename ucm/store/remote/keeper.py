@@ -18,7 +18,9 @@ from ucm.logger import init_logger
 from ucm.store import _core
 from ucm.store.options import PageFormat, StoreOptions
 from ucm.store.pages import Shelf, ShelfOwner
+from ucm.store.remote.admin import Visit
 from ucm.store.remote.backends.base import Backend, RemoteError
+from ucm.store.remote.hosts import Reporter
 from ucm.store.remote.link import Link
 from ucm.store.remote.names import Owner, Owners
 from ucm.store.remote.records import WrongSecretError
@@ -41,11 +43,14 @@ _ID_BYTES = 36  # in a line
 
 
 class Keeper:
-    def __init__(self, store: ShelfOwner, link: Link, spool: Spool, options: StoreOptions) -> None:
+    def __init__(
+        self, store: ShelfOwner, link: Link, spool: Spool, reporter: Reporter, options: StoreOptions
+    ) -> None:
         self.uploader: Uploader | None = None  # once this process has been elected
         self._store = store
         self._link = link
         self._spool = spool
+        self._reporter = reporter
         self._options = options
         self._supervisor = link.supervisor
         self._closed = threading.Event()
@@ -55,6 +60,8 @@ class Keeper:
         self._rested_at = 0.0  # the next sweep waits until then
         self._start(self._work)
         self.every(_SYNC_INTERVAL_S, self._sync, self._sync_now)
+        erase = Visit(self._supervisor.at_leisure, link.seal).erase
+        self.every(_SYNC_INTERVAL_S, partial(link.deletions.erase_owed, erase))
         self.every(_SURVEY_INTERVAL_S, self._survey)
         if ttl_s := options.ttl_s:
             self.every(min(max(ttl_s / _SWEEPS_PER_TTL, 1.0), _MAX_SWEEP_INTERVAL_S), self._sweep)
@@ -172,7 +179,7 @@ class Keeper:
 
     def _sync(self) -> None:
         if self.uploader:
-            with self.uploader.withdrawing():
+            with self._reporter.reporting(self._link.records), self.uploader.withdrawing():
                 self._link.deletions.sync(self._link.records)
 
     def _survey(self) -> None:

@@ -7,6 +7,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+from ucm.store.journal import Journal
 from ucm.store.namespaces import tag_of
 from ucm.store.options import ALIGNMENT, StoreOptions
 from ucm.store.pages import Shelf
@@ -39,13 +40,15 @@ def stretch_of(shelf: Shelf, ids: Sequence[str], tenant: int) -> Stretch:
 class Link:
     """Raises StoreError for a bad URL, a missing client package or a missing secret."""
 
-    def __init__(self, options: StoreOptions, ram_bytes: int, largest_slot_bytes: int) -> None:
+    def __init__(
+        self, options: StoreOptions, journal: Journal, ram_bytes: int, largest_slot_bytes: int
+    ) -> None:
         self.url = url = parse_url(options.remote_url or "")
         url.require_client()
         if options.ttl_s:
             url.require_ages()
         self.seal = Seal(options.secret)
-        self.deletions = Deletions()
+        self.journal, self.deletions = journal, Deletions(journal)
         self._options = options
         # Large enough to hide a round trip, small enough that a deadline abandons little.
         self.read_bytes = min(url.batch_bytes, ram_bytes // (4 if url.object_bytes else 16))
@@ -86,4 +89,4 @@ class Link:
     def _join(self, call: Call) -> None:
         records = Records(call, self.seal)
         records.join_fleet()
-        self.deletions.sync(records)
+        self.deletions.learn(records)

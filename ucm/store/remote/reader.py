@@ -221,7 +221,7 @@ class RemoteTransfer:
         if (offsets < 0).all():
             return None
         stretch = self._stretch(batch.need, range(batch.start, batch.end))
-        cleared_until = link.deletions.cleared_until(*stretch.owner)
+        cleared_until = link.journal.cleared_until(*stretch.owner)
         outcomes = self._supervisor.call(Objects.read, stretch, offsets.tolist(), cleared_until)
         sound = reservation.commit_verified().reshape(-1)
         lacking = {number: outcome for number, outcome in outcomes.items() if not sound[number]}

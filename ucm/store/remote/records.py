@@ -47,10 +47,6 @@ class Records:
         found = self._call(Backend.record_names)
         return [n[len(self._prefix) :] for n in found if n.startswith(self._prefix + prefix)]
 
-    def released_note(self) -> bytes:
-        """What 0.2 noted of its clears. Anyone may have written it."""
-        return self._call(Backend.load_note)
-
     def require_secret(self) -> bool:
         """Raises WrongSecretError, or returns whether a fleet has sealed the remote."""
         found = self._load(_FLEET)

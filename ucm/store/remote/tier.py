@@ -14,9 +14,11 @@ from ucm.logger import init_logger
 from ucm.store import _core
 from ucm.store.fetch import Query
 from ucm.store.folders import PAGES, Folder
+from ucm.store.journal import Journal
 from ucm.store.labels import Label
 from ucm.store.options import PageFormat, StoreOptions
 from ucm.store.pages import Key, Shelf, ShelfOwner
+from ucm.store.remote.hosts import Reporter
 from ucm.store.remote.keeper import Keeper
 from ucm.store.remote.link import Link
 from ucm.store.remote.reader import RemoteTransfer
@@ -41,16 +43,20 @@ class RamTier(NamedTuple):
     table: _core.Table
     size: int
     is_tmpfs: bool
+    journal: Journal
+    reporter: Reporter
 
 
 class RemoteTier:
-    """Connects in the background, so a remote that is down neither delays nor fails the start.
+    """Connects in the background, so a remote that is down does not fail the start.
 
     Raises StoreError for a bad URL, a missing client package or a missing secret.
     """
 
     def __init__(self, ram: RamTier, options: StoreOptions, formats: Sequence[PageFormat]) -> None:
-        self.link = link = Link(options, ram.size, max(fmt.slot_bytes for fmt in formats))
+        self.link = link = Link(
+            options, ram.journal, ram.size, max(fmt.slot_bytes for fmt in formats)
+        )
         self.url, self.title = link.url, str(link.url)
         self._store = ram.store
         # Processes share a keeper only if any of them would do its work in the same way.
@@ -60,7 +66,7 @@ class RemoteTier:
         self._ram_fd = ram.folder.open(PAGES, os.O_RDWR)
         link.connect(self._ram_fd, ram.is_tmpfs, ram.table.share_ownership)
         self.supervisor, self.records = link.supervisor, link.records
-        self.keeper = Keeper(ram.store, link, self._spool, options)
+        self.keeper = Keeper(ram.store, link, self._spool, ram.reporter, options)
         # Questions have threads of their own, so that a miss never queues behind data.
         self._askers = Workers("ucm-remote-ask", link.url.readers + 2)
         self._readers = Workers("ucm-remote-read", link.url.readers)

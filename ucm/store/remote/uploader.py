@@ -149,7 +149,7 @@ class Uploader:
             sent = list(self._unconfirmed)
         yield
         for stretch, birth in sent:
-            if birth <= self._link.deletions.cleared_until(*stretch.owner):
+            if birth <= self._link.journal.cleared_until(*stretch.owner):
                 self._supervisor.call(Objects.delete, stretch)
         with self._changed:
             for each in sent:
@@ -303,7 +303,7 @@ class Uploader:
         link, owner = self._link, stretch_of(batch.shelf, (), batch.tenant).owner
         with self._changed:
             times = self._asked_at(batch.ids)
-        births = {at: link.deletions.birth(*owner, at) for at in set(times)}
+        births = {at: link.journal.birth(*owner, at) for at in set(times)}
         is_barred, alike = next(itertools.groupby(times, lambda at: births[at] is None))
         times = list(alike)
         if is_barred:
@@ -318,7 +318,7 @@ class Uploader:
             stretch = stretch_of(batch.shelf, batch.ids[:held], batch.tenant)
             birth, offsets = births[min(times)] or 0, pins.offsets[:held].ravel().tolist()
             try:
-                cleared_until = link.deletions.cleared_until(*owner)
+                cleared_until = link.journal.cleared_until(*owner)
                 return self._supervisor.call(Objects.write, stretch, offsets, birth, cleared_until)
             finally:  # a call that fails may have stored it too
                 with self._changed:
