@@ -9,11 +9,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+from record_store import SECRET
 from samples import pack, unpack
 
 from tests.support import hits
 from tests.support.server import Folders, Server
 from tests.support.vllm_server import VllmServer
+from ucm.store import StoreOptions
 from ucm.store.folders import private_root
 
 PROMPT_TOKENS = 40
@@ -25,6 +27,7 @@ def record(work, target):
     sample = work / "sample"
     (sample / "remote").mkdir(parents=True)
     env = {"UCM_REMOTE_URL": (sample / "remote").as_uri()}
+    env |= {"UCM_SECRET": SECRET} if hasattr(StoreOptions, "secret") else {}
     new_server = VllmServer if target.name.startswith("vllm") else Server
     with Folders("8MiB", "8MiB") as folders, new_server(model, folders=folders, env=env) as server:
         ids, reply = hits.store(server, PROMPT_TOKENS, cache_salt=SALT)

@@ -16,6 +16,7 @@ FORMAT = PageFormat("kv", 40, parts=2)
 SIZE = 1 << 20
 CHAINS = [[f"{chain}/{page}" for page in range(5)] for chain in range(40)]
 SALT = "a released salt"
+SECRET = "the secret of a released sample's fleet"  # from 0.3 on
 
 
 def same_boot():
@@ -48,7 +49,8 @@ def record(work, target):
 
     sample = work / "sample"
     (sample / "remote").mkdir(parents=True)
-    with open_store(work, (sample / "remote").as_uri()) as store:
+    secret = {"secret": SECRET} if hasattr(StoreOptions, "secret") else {}
+    with open_store(work, (sample / "remote").as_uri(), **secret) as store:
         shelf = store.shelf("model", FORMAT)
         for keys in CHAINS:
             with shelf.reserve(keys, wait_s=5, **_label(keys)) as reservation:

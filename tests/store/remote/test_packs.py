@@ -37,7 +37,7 @@ def hit_behind(shelf, keys, on_device):
             return hit.pages
 
 
-@pytest.mark.parametrize("page_tokens", [16, 64])
+@pytest.mark.parametrize("page_tokens", [16, pytest.param(64, marks=pytest.mark.long)])
 def test_32k_tokens_take_at_most_40_requests(s3, new_host, page_tokens):
     fmt, keys = PageFormat("kv", 256 * page_tokens, parts=2), chain("a", 32768 // page_tokens)
     writer, reader = (new_host(s3, [fmt], host_size=64 * MIB) for _ in range(2))

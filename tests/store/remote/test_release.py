@@ -37,6 +37,7 @@ def is_plain(remote, shelf):
     return any(content(shelf, key, 1)[:16] in held for key in KEYS)
 
 
+@with_remotes("file", "s3")
 def test_they_hit_beside_plain_ones_and_all_hit_after_a_migration(remote, new_host):
     plain = new_host(remote, secret="none")
     shelf = publish(plain, KEYS[40:], label=ANN)

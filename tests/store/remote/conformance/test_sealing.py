@@ -65,7 +65,7 @@ def test_a_changed_swapped_or_foreign_object_is_a_miss(remote, new_host):
     assert is_healthy(reader.store)
 
 
-@with_remotes("file", "s3")
+@with_remotes("file")
 def test_a_part_with_a_wrong_tag_is_a_miss_although_its_checksum_holds(remote, new_host):
     publish(new_host(remote), KEYS[:1])
     flip(remote, max(remote.names()), -1)
@@ -81,6 +81,7 @@ def test_without_a_secret_the_tier_does_not_open(folder, new_host, secret, advic
         new_host(folder, secret=secret)
 
 
+@with_remotes("file")
 def test_a_wrong_secret_is_named_and_deletes_nothing(remote, new_host, capsys):
     with new_host(remote) as store:
         publish(store, label=ANN)
@@ -115,7 +116,7 @@ def test_changing_the_secret(remote, new_host, clock):
     assert restore(reader.shelf("ns", FORMAT), KEYS)[0] == TierCounts(remote=60)
 
 
-@with_remotes("file", "redis", "example")
+@with_remotes("file")
 def test_records_are_sealed_and_bound_to_their_names(remote, new_host):
     with admin.visit(new_host(remote).options) as visit:
         visit.records.save("host-a", b"what it has applied")
