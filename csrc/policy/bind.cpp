@@ -1,12 +1,16 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+#include <exception>
+
 #include "policy/simulate.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
 
 NB_MODULE(_replay, module) {
+  // A thread's first exception needs memory itself, and aborts if it reports that none is left.
+  [[maybe_unused]] volatile const int set_up_now = std::uncaught_exceptions();
   using ucm::Trace;
   using Ids = nb::ndarray<const uint64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
   using Released = nb::call_guard<nb::gil_scoped_release>;

@@ -3,6 +3,8 @@ import gzip
 import io
 import json
 import lzma
+import subprocess
+import sys
 from xml.etree import ElementTree
 
 import pytest
@@ -192,3 +194,20 @@ def test_a_list_may_be_longer_than_the_limit_of_a_request(simulate, monkeypatch,
 def test_a_bad_list_is_named_by_line(simulate, monkeypatch, content, message):
     monkeypatch.setattr(inputs, "CHUNK_BYTES", 7)
     assert message in simulate("", content, status=2)
+
+
+def test_a_trace_that_does_not_fit_into_memory_ends_with_a_message(tmp_path):
+    (tmp_path / "trace").write_text(
+        "".join(json.dumps({"hash_ids": [first] + [0] * 20_000}) + "\n" for first in range(100))
+    )
+    program = """if True:
+        import resource, psutil, ucm.cli.main, ucm.cli.simulate
+        limit = psutil.Process().memory_info().vms + (48 << 20)
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+        ucm.cli.main.main()"""
+    command = [sys.executable, "-c", program, "simulate", tmp_path / "trace"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.partition(".")[0]) == (
+        1,
+        "Error: There is not enough memory",
+    )
