@@ -119,7 +119,7 @@ def walk(server, bodies=BODIES):
     return {route for route, _ in served}
 
 
-@on("old_tp1", "tp1", "vllm_tp1")
+@on("tp1", "vllm_tp1", long=["old_tp1"])
 def test_wishes_and_salts_hold_on_every_route(server):
     served = walk(server)
     assert {"/v1/responses", "/v1/messages", "/invocations"} < served

@@ -35,8 +35,18 @@ def hits(store, prompts):
     return sum(restore(store.shelf("model", fmt), keys)[0].disk for fmt, keys in prompts)
 
 
-@pytest.mark.parametrize("share", [0.9, 0.5, 0.014])  # The last is less than one file.
-@pytest.mark.parametrize("way", ["beside a server", "with no server", "at a start"])
+WAYS = ("beside a server", "with no server", "at a start")
+SHARES = (0.9, 0.5, 0.014)  # The last is less than one file.
+
+
+@pytest.mark.parametrize(
+    ("way", "share"),
+    [
+        pytest.param(way, share, marks=() if row == column else pytest.mark.long)
+        for row, way in enumerate(WAYS)
+        for column, share in enumerate(SHARES)
+    ],
+)
 def test_what_remains_can_be_hit_and_kept_pages_remain(open_store, tmp_path, way, share):
     formats = (SMALL, LARGE) if share == 0.5 else (SMALL,)
     disks, size = (tmp_path / "a", tmp_path / "b"), int(SIZE * share)
