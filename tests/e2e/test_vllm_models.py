@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.e2e.test_cpu_platform import assert_like_transformers
 from tests.support import models
 from tests.support.hits import HIT, PROMPT, leave_on_ssd_only, store
 from tests.support.restores import assert_same_answer, displace
@@ -37,6 +38,16 @@ def test_the_answer_is_the_same_from_ram_and_from_ssd(server):
 )
 def test_variants_of_those_pools(new_vllm, model, flags):
     assert_same_answer_from_ram_and_ssd(new_vllm(model(), flags))
+
+
+@pytest.mark.long
+def test_gated_delta_nets(new_vllm):
+    server = new_vllm(models.delta_net())
+    ids = models.prompt(150, seed=150)
+    assert_like_transformers(server.model, [ids], [server.generate(ids)])
+    assert_same_answer_from_ram_and_ssd(server)
+    test_a_conversation_resumes_where_it_does_on_the_device(server)
+    test_a_shared_system_prompt_hits_as_far_as_it_does_on_the_device(server)
 
 
 @pytest.mark.long

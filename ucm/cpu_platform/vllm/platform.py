@@ -9,7 +9,7 @@ import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
-from . import attention, batches, recurrent, sampling
+from . import attention, batches, delta_net, recurrent, sampling
 
 # vLLM's CPU platform turns these off, for the sake of kernels that are not used here.
 _KEPT = (
@@ -29,7 +29,7 @@ class PlainTorchPlatform(CpuPlatform):
 
     @classmethod
     def import_kernels(cls) -> None:
-        for module in (attention, batches, recurrent, sampling):
+        for module in (attention, batches, delta_net, recurrent, sampling):
             for operator in module.OPERATORS:
                 setattr(torch.ops._C, operator.__name__, operator)
         # vLLM compiles parts of its sampler even in eager mode, which holds the first request.
@@ -51,6 +51,9 @@ class PlainTorchPlatform(CpuPlatform):
             mamba.MambaMixer2.get_cache_checkpoint_alignment = lambda _: None
             if "get_kv_cache_spec" in vars(mamba.MambaMixer2):  # vLLM 0.33 and 0.34 ask this one.
                 del mamba.MambaMixer2.get_kv_cache_spec
+        if gdn := sys.modules.get("vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn"):
+            gdn.QwenGatedDeltaNetAttention.get_cache_checkpoint_alignment = lambda _: None
+            torch.ops.vllm.cpu_gdn_attention_core = delta_net.attention_core
         super().update_block_size_for_backend(vllm_config)
 
     @classmethod
