@@ -33,6 +33,9 @@ def prepare(gpu):
     pretend.pretend(gpu, ["sgl_kernel", "sgl_deep_gemm"])
     for module in ("managers.scheduler", "model_executor.model_runner", "models.registry"):
         importlib.import_module(f"sglang.srt.{module}")
+    # This reads the signature of one of FlashInfer's kernels, which are pretended.
+    kimi = importlib.import_module("sglang.srt.arg_groups.model_overrides.kimi_k3")
+    pretend.answer(kimi, _require_kimi_k3_cutedsl_dcp_support=None)
 
 
 def launch(recipe, folder):
@@ -45,14 +48,15 @@ def launch(recipe, folder):
     with parallel.override(**groups, world_group=groups["tp_group"]), pretend.TensorsOn("cpu"):
         runner, draft = _allocate(args)
         with _recording_layouts() as layouts:
-            linker = getattr(_build_tree(args, runner, draft).linker, "cache_linker", None)
+            tree = _build_tree(args, runner, draft)
+            linker = getattr(tree.linker, "cache_linker", None)
     facts = context.get_context().resolved_server_args_dict()
     facts |= {f"pool.{name}": value for name, value in vars(runner.memory_pool_config).items()}
     assert (linker is not None) == is_switched_on()
     if linker is not None:
         pools = [each.token_to_kv_pool for each in (runner, draft) if each]
         assert_covered([*pools, runner.token_to_kv_pool_allocator.state], layouts)
-    return Launch({name: str(value) for name, value in facts.items()}, runner.page_size)
+    return Launch({name: str(value) for name, value in facts.items()}, tree.page_size)
 
 
 def _resolve(folder, flags):

@@ -10,6 +10,7 @@ from tests.recipes import support_page
 from tests.recipes.check import PYTHONS, try_recipes
 from tests.recipes.recipe import ENGINES, Recipe, engine_module, recipes_of
 from tests.recipes.runner import unintended_changes
+from tests.recipes.sglang_recipes import MTP
 
 
 def overriding(**config):
@@ -28,6 +29,8 @@ SGLANG_TRIALS = {
         "refused: --enable-int8-mamba-checkpoint"
     ),
     Recipe("Qwen3.5-397B", f"--tp 8 {overriding(text_config=QSA)}", "QSA"): "refused: .* for QSA",
+    Recipe("Qwen3-235B", "--tp 8 --dcp-size 2", "DCP"): "refused: --dcp-size .* other than MLA",
+    Recipe("GLM-5.2", f"--tp 8 --dcp-size 2 {MTP}", "DCP"): "refused: --dcp-size .* a draft",
     Recipe("gpt-oss-120b", overriding(layer_types=["sliding_attention"] * 36), "windows only"): (
         "refused: .* Add --disable-hybrid-swa-memory"
     ),

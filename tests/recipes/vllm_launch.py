@@ -6,6 +6,7 @@ chooses their backends and plans the cache. Its real scheduler then drives ucm's
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import os
 import re
@@ -146,7 +147,8 @@ def _join_groups(parallel):
 
     tp, dp = parallel.tensor_parallel_size, parallel.data_parallel_size
     sizes = dict.fromkeys(("_TP", "_ETP", "_WORLD"), tp) | dict.fromkeys(("_EP", "_EPLB"), tp * dp)
-    for name, size in (sizes | {"_DP": dp, "_PP": 1, "_DCP": 1, "_PCP": 1}).items():
+    sizes |= {"_DP": dp, "_PP": 1, "_DCP": parallel.decode_context_parallel_size, "_PCP": 1}
+    for name, size in sizes.items():
         group = mock.MagicMock(world_size=size, rank=0, rank_in_group=0, local_rank=0)
         group.configure_mock(ranks=list(range(size)), is_first_rank=True, is_last_rank=size == 1)
         group.device, group.device_group = torch.device("meta"), mock.MagicMock()
@@ -225,7 +227,8 @@ def _assert_covered_once(config, groups, kernel_blocks):
     layout = config.cache_config.get_resolved_kv_cache_layout()
     tensors = allocate_kv_cache(cache, torch.device("cpu"), layout, kernel_blocks)
     layers = config.compilation_config.static_forward_context
-    found = pools.describe_pools(cache, tensors, Topology(0, ranks), pools.model_heads(layers))
+    topology = Topology(0, ranks, token_ranks=_token_ranks(config))
+    found = pools.describe_pools(cache, tensors, topology, pools.model_heads(layers))
     stored = {
         (table.group, buffer.view.data_ptr()): (buffer.view.numel(), table.format.parts)
         for pool, table in zip(found.pools, found.tables, strict=True)
@@ -236,12 +239,17 @@ def _assert_covered_once(config, groups, kernel_blocks):
             size, parts = stored[number, tensors[name].data_ptr()]
             assert size == tensors[name].nbytes, f"ucm covers {size} bytes of {name}"
             most = 1 if isinstance(spec, MLAAttentionSpec) else _model_heads(config, name)
+            most *= topology.token_ranks if spec.dcp_sharded else 1
             most = ranks if isinstance(spec, MambaSpec) else most
             assert parts <= most, f"ucm stores {parts} parts of {name}, which has {most}"
 
 
 def _ranks(config):
     return config.parallel_config.tensor_parallel_size
+
+
+def _token_ranks(config):
+    return config.parallel_config.decode_context_parallel_size
 
 
 def _model_heads(config, name):
@@ -257,14 +265,14 @@ def _hosts(config, folder):
 
 
 def _serve(config, groups, kernel_blocks):
-    """Returns the page size. To save memory, two ranks run, with one layer of each shape."""
+    """Returns the page size. To save memory, few ranks run, with one layer of each shape."""
     from tests.integration.vllm.simulation import Simulation, compare_with_own_cache
 
     def one_of_each(specs):
         return {name: spec for spec, name in {spec: name for name, spec in specs.items()}.items()}
 
     groups = [dataclasses.replace(g, kv_cache_specs=one_of_each(g.kv_cache_specs)) for g in groups]
-    unit = max(256, *(group.block_size for group in groups))
+    unit = max(256, *(group.block_size * _token_ranks(config) for group in groups))
     lengths = [(3 * unit, 4), (3 * unit + 1, 4), (3 * unit + 2, 4), (3 * unit - 20, 40)]
     kinds = {group.manager_cls.__name__ for group in groups}
     has_own_draft = config.speculative_config and config.speculative_config.method != "mtp"
@@ -273,7 +281,8 @@ def _serve(config, groups, kernel_blocks):
         lengths.append((9000, 4))  # It ends beyond the first chunk, and beyond a draft's window.
     tokens = sum(prompt + 2 * unit for prompt, _ in lengths)
     blocks = 4 * sum(tokens // group.block_size + 16 for group in groups)
-    heads, ranks = lambda name: _model_heads(config, name), min(2, _ranks(config))
+    heads = functools.partial(_model_heads, config)
+    ranks = max(min(2, _ranks(config)), _token_ranks(config))
     with (
         tempfile.TemporaryDirectory(prefix="ucm-test-", dir="/dev/shm") as folder,
         Simulation(

@@ -29,7 +29,9 @@ RECIPES = [
     Recipe("gpt-oss-120b", "-tp 8"),
     Recipe("gpt-oss-120b", f"-tp 8 {drafting('dflash', 7)}", "DFlash"),
     Recipe("Kimi-K2.5", "-tp 8"),
+    Recipe("Kimi-K2.5", "-tp 8 -dcp 8", "context parallelism"),
     Recipe("Kimi-K3", f"-tp 8 {KIMI_K3}", variables=EXPANDABLE),
+    Recipe("Kimi-K3", f"-tp 8 -dcp 8 {KIMI_K3}", "context parallelism", gpus=("B200",)),
     Recipe("Kimi-K3", f"-tp 8 {KIMI_K3} {drafting('dspark', 7)}", "DSpark"),
     Recipe("Kimi-K3", f"-tp 16 --nnodes 2 {KIMI_K3}", "two hosts"),
     Recipe("Llama 3.1 70B", f"-tp 8 {THROUGHPUT} {FP8_KV}"),
@@ -50,6 +52,7 @@ QUICK = (
         "gpt-oss-120b with DFlash",
         "Llama 4 Scout",
         "MiniMax-M3",
+        "Qwen3.5-397B with MTP",
         "Qwen3.5-397B with no prefix cache",
     ],
 )

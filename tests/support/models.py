@@ -257,6 +257,22 @@ def mla_with_mtp(seed=0):
     return Model(folder, _speculation_flags("EAGLE", folder))
 
 
+def delta_net_with_mtp(seed=0, **config):
+    """Qwen3-Next with its multi-token-prediction layer, which is a copy of its last one."""
+
+    def write(folder):
+        shutil.copytree(delta_net(seed, **config).path, folder, dirs_exist_ok=True)
+        weights, last = _read_weights(folder), "model.layers.3."
+        for name in [name for name in weights if name.startswith(last)]:
+            weights[name.replace(last, "mtp.layers.0.")] = weights[name].clone()
+        for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+            weights[f"mtp.{norm}.weight"] = weights["model.norm.weight"].clone()
+        weights["mtp.fc.weight"] = _joining_weight(weights)
+        _rewrite(folder, weights, num_nextn_predict_layers=1)
+
+    return Model(cached("qwen3_next_mtp", [seed, _COMMON, config], write))
+
+
 def _speculation_flags(algorithm, draft):
     return (
         *("--speculative-algorithm", algorithm, "--speculative-draft-model-path", str(draft)),

@@ -81,6 +81,9 @@ class Topology:
 
     `host_ranks` are those of the group on this host (None: all). `kv_heads` and `window_kv_heads`
     are the whole model's; 0 means that ranks must not be assumed to share a head.
+
+    Decode context parallelism deals a sequence's tokens, `token_run` at a time, to each
+    `token_ranks` neighbours.
     """
 
     rank: int = 0
@@ -88,6 +91,8 @@ class Topology:
     host_ranks: range | None = None
     kv_heads: int = 0
     window_kv_heads: int = 0
+    token_ranks: int = 1
+    token_run: int = 1
 
     def by_head(self, local_heads: int, model_heads: int = 0) -> Split:
         """Split by global KV head, or by groups of heads where there are too many.
@@ -105,6 +110,23 @@ class Topology:
     def by_rank(self) -> Split:
         """For state that each model shards in its own way, so only this TP size can read it."""
         return self._split(self.size, f"a part for each rank of TP {self.size}")
+
+    def by_token(self, split: Split) -> Split:
+        """Cuts each part of `split` again, for KV whose tokens are dealt to several ranks."""
+        ways = self.token_ranks
+        if ways == 1:
+            return split
+        dealt = f"tokens dealt to {ways} ranks, {self.token_run} at a time"
+        # Those ranks may differ in their heads too, or a host's parts may not lie in a row.
+        if self.size % (split.total * ways) or ways.bit_count() > 1:
+            return self._split(self.size, f"{self.by_rank().meaning}, {dealt}")
+
+        def held_by(ranks: Sequence[int]) -> range:
+            parts = [rank * split.total // self.size * ways + rank % ways for rank in ranks]
+            return range(min(parts), max(parts) + 1)
+
+        mine, hosted = held_by([self.rank]), held_by(self.host_ranks or range(self.size))
+        return Split(split.total * ways, mine, hosted, f"{split.meaning}, {dealt}")
 
     def _split(self, total: int, meaning: str) -> Split:
         def held_by(ranks: range) -> range:

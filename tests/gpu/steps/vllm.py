@@ -18,13 +18,22 @@ from tests.gpu.servers import (
     wait_until_written,
     write_mode,
 )
-from tests.gpu.steps.server import ENV, TIER_BYTES, VARIANTS, burst_size, is_same, restore_at_once
+from tests.gpu.steps.server import (
+    ENV,
+    TIER_BYTES,
+    VARIANTS,
+    Variant,
+    burst_size,
+    is_same,
+    restore_at_once,
+)
 from tests.support import models
 from tests.support.vllm_server import VLLM, VllmServer
 from ucm.store import StoreOptions, admin
 
 # vLLM lengthens a hybrid's blocks until a recurrent state fits one. The prompt must exceed that.
 PROMPT_TOKENS, NEW_TOKENS = 600, 8
+HYBRID_MTP = Variant(partial(models.delta_net_with_mtp, dtype="bfloat16"), speculates=True)
 SAY_DEFAULTS = """
 config = engine.vllm_config
 print("async:", config.scheduler_config.async_scheduling, flush=True)
@@ -47,7 +56,7 @@ class DefaultStart(VllmServer):
 def cases(run):
     checks = {
         name: partial(check_variant, run, variant)
-        for name, variant in VARIANTS.items()
+        for name, variant in (VARIANTS | {"hybrid-mtp": HYBRID_MTP}).items()
         if not (variant.speculates and run.is_rehearsal)  # vLLM cannot speculate on a CPU.
     }
     return checks | {"burst": partial(check_burst, run)}
@@ -81,7 +90,8 @@ def check_burst(run, case):
 def check_variant(run, variant, case):
     model, flags = variant.model(run), ["--max-num-seqs", MAX_BATCH, *variant.flags]
     if variant.speculates:
-        draft = {"method": "draft_model", "model": str(model), "num_speculative_tokens": 2}
+        method = "mtp" if variant is HYBRID_MTP else "draft_model"
+        draft = {"method": method, "model": str(model), "num_speculative_tokens": 2}
         flags += ["--speculative-config", json.dumps(draft)]
     # The first token comes from the prefill, and a step that speculates may give three.
     decode_steps = (NEW_TOKENS - 1) // (3 if variant.speculates else 1)

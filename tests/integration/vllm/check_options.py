@@ -143,7 +143,6 @@ def test_every_option_in_the_namespace_is_one_that_vllm_has(config):
     ("part", "name", "value", "way_out"),
     [
         ("aux_output_config", "enable_return_routed_experts", True, "Drop --enable-return-routed"),
-        ("parallel_config", "decode_context_parallel_size", 2, "Drop --decode-context"),
         ("parallel_config", "prefill_context_parallel_size", 2, "Drop --prefill-context"),
         ("parallel_config", "distributed_executor_backend", "external_launcher", "backend mp"),
         ("attention_config", "hisparse_config", object(), "HiSparse"),

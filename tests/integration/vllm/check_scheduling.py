@@ -38,12 +38,17 @@ def folders(monkeypatch):
         yield made
 
 
-def simulated(groups, lookahead=0, blocks=4000, hosts=None, **options):
+def configured(lookahead=0, **options):
     options = {"async_scheduling": True, "max_num_batched_tokens": 384, "block_size": 16} | options
     options["enforce_eager"] = True
     arguments = EngineArgs(os.environ["LONG_ROPE_MODEL"], max_model_len=2048, **options)
     config = arguments.create_engine_config()
     config.cache_config.kv_cache_layout, config.num_hash_lookahead_tokens = "LBHNC", lookahead
+    return config
+
+
+def simulated(groups, lookahead=0, blocks=4000, hosts=None, **options):
+    config = configured(lookahead, **options)
     groups = [KVCacheGroup.from_layers(layers) for layers in groups]
     ranks = len(hosts) if hosts else 2
     return Simulation(config, groups, blocks, lambda _: 2 * ranks, ranks, hosts=hosts)

@@ -48,10 +48,12 @@ def _config(layout, layers, replicas):
         lora_config=None,
         model_config=SimpleNamespace(served_model_name="tiny", quantization=None, hf_config=None),
         parallel_config=SimpleNamespace(
+            cp_kv_cache_interleave_size=1,
             data_parallel_index=0,
             data_parallel_rank_local=0,
             data_parallel_size=replicas,
             data_parallel_size_local=replicas,
+            decode_context_parallel_size=1,
             distributed_executor_backend="mp",
             nnodes_within_dp=1,
             node_rank=0,

@@ -30,7 +30,7 @@ from vllm.v1.engine import core
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
 
-from tests.integration.vllm.stamps import NOTHING, StampedCache, heads_of
+from tests.integration.vllm.stamps import NOTHING, StampedCache, heads_of, tokens_of
 from ucm.integration.vllm.hosts import place_in
 
 GIVE_UP_S = 120
@@ -88,7 +88,10 @@ class Simulation:
         specs = {name: spec for group in groups for name, spec in group.kv_cache_specs.items()}
         self._caches, self._workers = [], []
         for rank in range(ranks):
-            heads = {n: heads_of(spec, rank, ranks, model_heads(n)) for n, spec in specs.items()}
+            heads = {}
+            for name, spec in specs.items():
+                tokens = tokens_of(spec, rank, config.parallel_config)
+                heads[name] = [(n, tokens) for n in heads_of(spec, rank, ranks, model_heads(name))]
             self._caches.append(StampedCache(cache, layout, kernel_blocks, heads, is_whole))
             tensors = self._caches[-1].tensors
             self._workers.append(_worker(config, cache, tensors, rank, hosts or [{}] * ranks))
@@ -101,6 +104,8 @@ class Simulation:
                 block_size=self.page_size,
                 hash_block_size=hash_size,
             )
+        tables = self.scheduler.kv_cache_manager.coordinator.single_type_managers
+        self._spans = [table.block_size for table in tables]  # over all the ranks of a block
         reports = {(0, n): each.get_handshake_metadata() for n, each in enumerate(self._workers)}
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(reports)
         self._aggregator = KVOutputAggregator(ranks)
@@ -195,7 +200,7 @@ class Simulation:
             if group.manager_cls is managers.MambaManager:
                 held = self._states(number, rid, start, end)
             else:
-                size = group.block_size
+                size = self._spans[number]
                 columns = range(start // size, -(-end // size))
                 held = {column: min(end, (column + 1) * size) for column in columns}
             # Block 0 is vLLM's null block, which nothing is written to.
@@ -227,7 +232,7 @@ class Simulation:
     def _check(self, turn, tables, hit):
         """Also checks the blocks that the model would not read, since vLLM may cache them."""
         for number, (group, table) in enumerate(zip(self.groups, tables, strict=True)):
-            size, first = group.block_size, _first_read(group, hit, turn.known_tokens)
+            size, first = self._spans[number], _first_read(group, hit, turn.known_tokens)
             is_state = group.manager_cls is managers.MambaManager
             end = -(-hit // size) if is_state else hit // size
             assert all(table[first // size : end]), f"group {number} lacks blocks before {hit}"

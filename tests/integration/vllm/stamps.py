@@ -25,10 +25,17 @@ def heads_of(spec, rank, ranks, model_heads):
     return [rank * spec.num_heads + head for head in range(spec.num_heads)]
 
 
+def tokens_of(spec, rank, parallel):
+    """Which tokens of a block's span a rank holds, by the rule in vLLM's `ParallelConfig`."""
+    ranks = parallel.decode_context_parallel_size if spec.dcp_sharded else 1
+    run = parallel.cp_kv_cache_interleave_size
+    return [at for at in range(spec.block_size * ranks) if at // run % ranks == rank % ranks]
+
+
 class StampedCache:
     """A stamp fills its block if `is_whole`, and else only the last bytes of each head.
 
-    `heads` gives `heads_of` for each layer.
+    `heads` has, for each head of each layer, its number in `heads_of` and the rank's `tokens_of`.
     """
 
     def __init__(self, cache_config, layout, kernel_blocks, heads, is_whole):

@@ -122,11 +122,26 @@ def _pool_problem(view: Any) -> str | None:
     elif _has_only_window_layers(view):
         what = "this model, or a stage of it, keeps KV for sliding windows alone"
         way_out = "Add --disable-hybrid-swa-memory"
+    elif (_option(view, "dcp_size") or 1) > 1 and (kind := _undealt_kv(view)):
+        what, way_out = f"--dcp-size comes with {kind}", "Drop the flag"
     elif kind := _unknown_sparse_attention(view):
         what, way_out = f"this model keeps index keys for {kind}", "Upgrade ucm"
     else:
         return None
     return f"{what}, which ucm cannot restore. {way_out}, or {WITHOUT_UCM}."
+
+
+def _undealt_kv(view: Any) -> str | None:
+    from sglang.srt.arg_groups.overrides import model_config_of
+    from sglang.srt.configs.model_config import is_deepseek_dsa
+
+    config = model_config_of(view)
+    if config.attention_arch.name != "MLA" or config.is_hybrid_swa:
+        return "KV other than MLA's"
+    # SGLang gives no linker such a draft, and says so only after the weights have loaded.
+    has_draft = _option(view, "speculative_algorithm") not in (None, "NGRAM")
+    is_sparse = is_deepseek_dsa(config.hf_config)
+    return "a draft for sparse attention" if has_draft and is_sparse else None
 
 
 def _unknown_sparse_attention(view: Any) -> str | None:
@@ -146,7 +161,9 @@ def _unknown_sparse_attention(view: Any) -> str | None:
 def choose_page_size(original: Callable[[Any], dict[str, Any]], view: Any) -> dict[str, Any]:
     chosen = original(view)
     if names_ucm(view) and (chosen == {"page_size": 1} or _fell_back_to_triton(view)):
-        wanted = view._server_args.page_size or DEFAULT_PAGE_SIZE
+        # A page of the prefix tree is one page on each of these ranks.
+        default = DEFAULT_PAGE_SIZE // math.gcd(DEFAULT_PAGE_SIZE, _option(view, "dcp_size") or 1)
+        wanted = view._server_args.page_size or default
         return {"page_size": _allowed_page_size(view, wanted)}
     return chosen
 

@@ -26,7 +26,6 @@ _CONTEXT = "splits a sequence's KV over ranks, and ucm stores whole pages"
 _OPTIONS: dict[str, tuple[str, Callable[[Any], bool], str]] = {
     "attn_cp_size": ("--attn-cp-size", _is_parallel, _CONTEXT),
     "enable_prefill_cp": ("--enable-prefill-cp", _is_set, _CONTEXT),
-    "dcp_size": ("--dcp-size", _is_parallel, _CONTEXT),
     "enable_kv_cache_sharding": ("--enable-kv-cache-sharding", _is_set, _CONTEXT),
     "elastic_ep_backend": (
         "--elastic-ep-backend",
@@ -87,6 +86,8 @@ def option_problem(options: Any, given: Any = None) -> str | None:
     """
     if (why_not := next(_pipeline_problems(options), None)) is not None:
         return f"--pp-size {why_not}. Drop the flag, or {WITHOUT_UCM}."
+    if (what := next(_undealt(options), None)) is not None:
+        return f"--dcp-size does not work with ucm {what}. Drop the flag, or {WITHOUT_UCM}."
     if (pair := next(_uncaptured_rows(options), None)) is not None:
         return f"it cannot restore {pair}. Drop one of the two, or {WITHOUT_UCM}."
     is_decoding = getattr(options, "disaggregation_mode", None) == "decode"
@@ -121,6 +122,22 @@ def _pipeline_problems(options: Any) -> Iterator[str]:
         yield "cannot be used with both ucm and speculative decoding"
     if options.disaggregation_mode == "decode":
         yield "cannot be used with ucm on a decode server"
+
+
+def _undealt(options: Any) -> Iterator[str]:
+    """With these, ucm cannot tell which rank holds a token under decode context parallelism."""
+    if not _is_parallel(getattr(options, "dcp_size", None)):
+        return
+    if not compat.can_hold_requests():
+        yield "before SGLang 1.0"
+    if "fp4" in str(options.kv_cache_dtype):
+        yield "and FP4 KV"
+    is_own_draft = options.speculative_draft_model_path in (None, options.model_path)
+    algorithm = str(options.speculative_algorithm).upper()
+    if algorithm != "NONE" and not (is_own_draft and algorithm in ("EAGLE", "NEXTN", "NGRAM")):
+        yield "and a draft other than the model's own MTP layers"
+    if options.enable_return_routed_experts or options.enable_return_indexer_topk:
+        yield "and --enable-return-routed-experts or --enable-return-indexer-topk"
 
 
 def _uncaptured_rows(options: Any) -> Iterator[str]:

@@ -6,6 +6,9 @@ vLLM sorts layers into cache groups, each with its own block size and table of b
 ucm is as long as the least common multiple of those sizes, which is where vLLM lets a hit end. A
 group is stored as one pool for each of its blocks in a page. Those pools share a layout, so that
 they are copied together.
+
+With decode context parallelism over N ranks, a block of a sharded group stands for N times its
+tokens, and each rank holds its own share of them.
 """
 
 from __future__ import annotations
@@ -56,8 +59,14 @@ class Description:
     shapes: str
 
 
-def page_size(cache_config: Any) -> int:
-    return math.lcm(*(group.block_size for group in cache_config.kv_cache_groups))
+def page_size(config: Any, cache_config: Any) -> int:
+    return math.lcm(*_spans(cache_config, config.parallel_config.decode_context_parallel_size))
+
+
+def _spans(cache_config: Any, token_ranks: int) -> list[int]:
+    """For each group, the tokens that one entry of its table stands for."""
+    groups = cache_config.kv_cache_groups
+    return [group.block_size * (token_ranks if group.dcp_sharded else 1) for group in groups]
 
 
 def describe_pools(
@@ -72,7 +81,7 @@ def describe_pools(
     `model_heads` is a layer's number of KV heads over all ranks, where that is known. `stage` ends
     the name of each pool of a pipeline stage.
     """
-    groups = cache_config.kv_cache_groups
+    groups, spans = cache_config.kv_cache_groups, _spans(cache_config, topology.token_ranks)
     _check_caches(
         (name, group.manager_config, spec)
         for group in groups
@@ -84,7 +93,7 @@ def describe_pools(
     for number, group in enumerate(groups):
         if not group.prefix_cacheable:
             continue
-        kind, stride = _KINDS[group.manager_cls], page_size(cache_config) // group.block_size
+        kind, stride = _KINDS[group.manager_cls], math.lcm(*spans) // spans[number]
         shapes.append([(name, *_shape(spec)) for name, spec in group.kv_cache_specs.items()])
         by_split = _buffers(group, tensors, topology, model_heads)
         for split, buffers in by_split.items():
@@ -181,6 +190,7 @@ def _buffers(
         is_token_major = blocks.stride(3) > blocks.stride(2)
         blocks = blocks.transpose(2, 3) if is_token_major else blocks
         split = _split(spec, topology, model_heads.get(name, 0))
+        split = topology.by_token(split) if group.dcp_sharded else split
         try:
             buffer = Buffer.from_page_rows(
                 blocks, 0, parts=len(split.mine), part_dim=3 if is_token_major else 2

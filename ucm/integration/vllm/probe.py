@@ -42,7 +42,8 @@ _NAMES = {
     "prefix_caching_hash_algo",
     "config:ParallelConfig": "data_parallel_index data_parallel_rank_local data_parallel_size "
     "data_parallel_size_local decode_context_parallel_size distributed_executor_backend "
-    "nnodes_within_dp node_rank prefill_context_parallel_size tensor_parallel_size",
+    "nnodes_within_dp node_rank prefill_context_parallel_size tensor_parallel_size "
+    "cp_kv_cache_interleave_size",
     "config:LoadConfig": "download_dir load_format",
     "config:SpeculativeConfig": "draft_load_config draft_model_config",
     "config:MultiModalConfig": "mm_processor_cache_gb",
@@ -71,7 +72,7 @@ _NAMES = {
     # The shape of the cache
     f"{_SPECS}:KVCacheConfig": "cache_hit_alignment_tokens kv_cache_groups num_blocks",
     f"{_SPECS}:KVCacheGroup": "block_size host_resident kv_cache_specs manager_cls manager_config "
-    "prefix_cacheable sliding_window_reach",
+    "dcp_sharded prefix_cacheable sliding_window_reach",
     f"{_SPECS}:KVCacheLayerConfig": "manager_config spec",
     f"{_SPECS}:ManagerConfig": "manager_cls params",
     f"{_SPECS}:AttentionSpec": "dtype kv_quant_mode max_tp_shards num_heads num_kv_heads "

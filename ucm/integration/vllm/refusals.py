@@ -54,12 +54,16 @@ def _option_problems(config: Any) -> Iterator[str]:
             "under external_launcher every rank schedules for itself, and they could disagree on "
             "a hit. Use --distributed-executor-backend mp."
         )
-    for kind in ("decode", "prefill"):
-        if getattr(parallel, f"{kind}_context_parallel_size") > 1:
-            yield (
-                "context parallelism spreads one block's tokens over several ranks. "
-                f"Drop --{kind}-context-parallel-size."
-            )
+    if parallel.decode_context_parallel_size > 1:
+        from ucm.integration.vllm import compat
+
+        if compat.BEFORE_0_35:
+            yield "it needs vLLM 0.35 or newer for --decode-context-parallel-size. Upgrade vLLM."
+    if parallel.prefill_context_parallel_size > 1:
+        yield (
+            "prefill context parallelism adds ranks beside those of tensor parallelism. "
+            "Drop --prefill-context-parallel-size."
+        )
     if model.is_diffusion or model.attn_type not in ("decoder", "hybrid", "attention_free"):
         yield "this model's KV depends on more than the tokens before it. Serve it without ucm."
     elif model.pooler_config and not model.is_prefix_caching_supported:

@@ -75,7 +75,7 @@ class UCMConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         workers = [metadata[rank] for rank in sorted(metadata)]
         config, manager, settings = self._vllm_config, self._kv_cache_manager, self._settings
         self.ucm_scheduler = open_scheduler(config, manager, settings, workers, self._recorder)
-        size = page_size(manager.kv_cache_config)
+        size = page_size(config, manager.kv_cache_config)
         self._trace = open_trace(settings, Ranks(), size, config.model_config.model)
         engine_calls.install()
         wrap(vllm_scheduler.Scheduler, "_handle_failed_recving", siblings.recompute_ours)
@@ -214,7 +214,7 @@ def open_scheduler(
         is_first_on_host=not parallel.data_parallel_rank_local,
         replicas_on_host=max(1, replicas),
     )
-    events = Events(ranks, page_size(manager.kv_cache_config), recorder.metrics(ranks))
+    events = Events(ranks, page_size(config, manager.kv_cache_config), recorder.metrics(ranks))
     try:
         for worker in workers:
             if worker.failure:

@@ -63,6 +63,7 @@ class Worker:
     ) -> None:
         self._config = config
         self._cache_config = cache_config
+        self._page_size = page_size(config, cache_config)
         self._settings = settings
         self._recorder = recorder
         self.handshake = Handshake(this_host(config))
@@ -96,7 +97,13 @@ class Worker:
     def _open(self, tensors: Mapping[str, torch.Tensor]) -> None:
         tp, pp, report = get_tp_group(), get_pp_group(), self.handshake
         stage = f"@{pp.rank_in_group}of{pp.world_size}" if pp.world_size > 1 else ""
-        topology = Topology(tp.rank_in_group, tp.world_size, self._place.tp_ranks)
+        topology = Topology(
+            tp.rank_in_group,
+            tp.world_size,
+            self._place.tp_ranks,
+            token_ranks=self._config.parallel_config.decode_context_parallel_size,
+            token_run=self._config.parallel_config.cp_kv_cache_interleave_size,
+        )
         layers = self._config.compilation_config.static_forward_context
         describe = partial(describe_pools, self._cache_config, tensors, topology, stage=stage)
         found = describe(model_heads(layers))
@@ -116,7 +123,7 @@ class Worker:
             is_first_in_replica_on_host=False,  # The scheduler is.
             is_first_on_host=False,
         )
-        events = Events(ranks, page_size(self._cache_config), self._recorder.metrics(ranks))
+        events = Events(ranks, self._page_size, self._recorder.metrics(ranks))
         model = self._config.model_config
         scheme = model.quantization, getattr(model.hf_config, "quantization_config", "")
         pools = sorted(found.pools, key=lambda pool: not pool.format.chained)  # as `formats_of`
@@ -137,7 +144,7 @@ class Worker:
     def _open_deputy(self, ranks: Ranks) -> None:
         report, is_first = self.handshake, self._place.is_first_on_host
         ranks = replace(ranks, is_first_in_replica_on_host=True, is_first_on_host=is_first)
-        events = Events(ranks, page_size(self._cache_config), self._recorder.metrics(ranks))
+        events = Events(ranks, self._page_size, self._recorder.metrics(ranks))
         cache = open_scheduler_side(
             self._settings.model_copy(update={"recheck_rate": 0}),  # The scheduler chooses those.
             formats_of(report.tables),
@@ -241,7 +248,7 @@ class Worker:
 
 
 def engine_facts(config: Any, cache_config: Any) -> EngineFacts:
-    blocks_tokens = cache_config.num_blocks * page_size(cache_config)
+    blocks_tokens = cache_config.num_blocks * page_size(config, cache_config)
     return EngineFacts(
         name="vllm",
         version=refusals.installed_version(),

@@ -64,7 +64,7 @@ class Model:
     draft_states: list[Part] = field(default_factory=list)
 
     def __post_init__(self):
-        self.page_size = self.kv.pool.page_size
+        self.page_size = self.kv.pool.page_size * self.topology.token_ranks
         self.pieces = self.kv.pieces + (self.state.pieces if self.state else [])
         for number, draft in enumerate(self.mtp + self.sidecars + self.draft_states):
             self.pieces += draft.renamed(f"draft {number}")

@@ -170,7 +170,7 @@ def test_neighbours_share_a_part_only_where_their_bytes_are_the_same(flags, part
     assert at.by_head(1, at.kv_heads).mine == range(part, part + 1)
 
 
-@pytest.mark.parametrize("flag", ["dcp_size", "attn_cp_size"])
-def test_context_parallelism_is_refused(flag):
-    with pytest.raises(UnsupportedPool, match=f"context parallel.*--{flag.replace('_', '-')}"):
-        topology_of(0, 1, tp_size=2, **{flag: 2})
+def test_of_context_parallelism_only_that_for_decoding_is_allowed():
+    assert topology_of(3, 4, tp_size=4, dcp_size=2) == Topology(3, 4, range(4), 4, 4, token_ranks=2)
+    with pytest.raises(UnsupportedPool, match=r"context parallel.*--attn-cp-size"):
+        topology_of(0, 1, tp_size=2, attn_cp_size=2)

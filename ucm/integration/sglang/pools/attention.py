@@ -13,6 +13,7 @@ from ucm.integration.sglang.pools.region import Region, check_covered, dtype_nam
 
 _ROWS_ARE_PAGES = {"nhd": False, "hnd": True, "vectorized_5d": True}
 _FP4_METHODS = ("nvfp4", "fp4_mx_block16", "fp4_e4m3_block16")
+_DEALT_POOLS = ("MLATokenToKVPool", "DSATokenToKVPool", "HybridLinearKVPool")
 _INDEX_ENCODINGS = ("use_fp4_indexer", "uses_aiter_fp4_layout", "index_k_page8")
 
 
@@ -39,7 +40,9 @@ def attention_regions(pool: Any, place: Place) -> list[Region]:
     reader = _READERS.get(sglang_class(pool))
     if reader is None:
         raise UnsupportedPool(f"SGLang's KV pool {type(pool).__name__}")
-    if pool.page_size != place.page_size:
+    check_dealt(pool, place.topology)
+    is_wrapper = reader is _beside_recurrent_layers  # The pool within it is checked.
+    if not is_wrapper and pool.page_size * _ways(pool, place) != place.page_size:
         raise UnsupportedPool(
             f"a {type(pool).__name__} with pages of {pool.page_size} tokens under a prefix tree "
             f"with pages of {place.page_size}",
@@ -48,6 +51,20 @@ def attention_regions(pool: Any, place: Place) -> list[Region]:
     regions = list(reader(pool, place))
     check_covered(pool, regions)
     return regions
+
+
+def check_dealt(pool: Any, topology: Topology) -> None:
+    """In other pools, the attention backend decides which rank holds a token, and in which row."""
+    if topology.token_ranks > 1 and sglang_class(pool) not in _DEALT_POOLS:
+        raise UnsupportedPool(
+            f"decode context parallelism with a {type(pool).__name__}", "Drop --dcp-size"
+        )
+
+
+def _ways(pool: Any, place: Place) -> int:
+    """To how many ranks the pool's tokens are dealt. Each has slot s in row s // that number."""
+    ways = place.topology.token_ranks
+    return ways if ways > 1 and pool.rows_are_dcp_collapsed else 1
 
 
 def _keys_and_values(pool: Any, place: Place, dtype: Any = None) -> Iterator[Region]:
@@ -105,8 +122,10 @@ def _mla(pool: Any, place: Place) -> Iterator[Region]:
     label = f"latent {dtype_name(pool.dtype)}"
     if getattr(pool, "kv_scale_ue8m0", False):
         label += " ue8m0"
+    split = place.topology.by_token(WHOLE) if _ways(pool, place) > 1 else WHOLE
     for index, tensor in enumerate(pool.kv_buffer):
-        yield Region(label, tensor, place.layer(index), place.source, dtype=_plain_dtype(pool))
+        region = Region(label, tensor, place.layer(index), place.source, dtype=_plain_dtype(pool))
+        yield replace(region, split=split, page_rows=pool.page_size)
 
 
 def _mla_fp4(pool: Any, place: Place) -> Iterator[Region]:
@@ -117,14 +136,19 @@ def _mla_fp4(pool: Any, place: Place) -> Iterator[Region]:
 
 def _dsa(pool: Any, place: Place) -> Iterator[Region]:
     from sglang.srt.layers.attention.dsa.utils import aiter_can_use_preshuffle_paged_mqa
+    from sglang.srt.mem_cache import memory_pool
 
     if sglang_class(pool.index_key_cache) != "IndexKeyCache":
         raise UnsupportedPool(f"the DSA index keys of {type(pool.index_key_cache).__name__}")
     yield from _mla(pool, place)
     # AMD's kernels may shuffle the bytes within a page.
     label = "shuffled index keys" if aiter_can_use_preshuffle_paged_mqa() else "index keys"
+    # Although its KV is dealt, each rank may keep the index keys of all tokens, in more rows.
+    split, rows = WHOLE, _ways(pool, place)
+    if rows > 1 and memory_pool.dsa_shards_index_k():
+        split, rows = place.topology.by_token(WHOLE), 1
     for index, tensor in enumerate(pool.index_k_with_scale_buffer):
-        yield Region(label, tensor, place.layer(index), place.source, rows_are_pages=True)
+        yield Region(label, tensor, place.layer(index), place.source, split, page_rows=rows)
 
 
 def _full_and_window(pool: Any, place: Place) -> Iterator[Region]:

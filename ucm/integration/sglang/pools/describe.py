@@ -12,6 +12,7 @@ from ucm.cache.base import Topology
 from ucm.integration.sglang.pools.attention import (
     Place,
     attention_regions,
+    check_dealt,
     deepseek_v4_regions,
     is_deepseek_v4,
 )
@@ -62,6 +63,7 @@ def describe_pools(
             "Add --disable-hybrid-swa-memory",
         )
     target = allocator.get_kvcache()
+    check_dealt(target, topology)
     if is_deepseek_v4(target):
         regions, num_layers = deepseek_v4_regions(target, params, components)
     else:
@@ -120,11 +122,6 @@ def _distinct(*pools: Any) -> Iterable[Any]:
 def running_topology() -> Topology:
     """This scheduler's place among the ranks that share each page."""
     parallel = runtime_context.get_parallel()
-    if parallel.attn_dcp_size > 1:
-        raise UnsupportedPool(
-            "decode context parallelism, which spreads one page's tokens over several ranks",
-            "Drop --dcp-size",
-        )
     if parallel.attn_cp_size > 1:
         raise UnsupportedPool(
             "context parallelism, under which a rank's share of a page depends on the backend",
@@ -142,6 +139,7 @@ def running_topology() -> Topology:
         host_ranks=host_ranks,
         kv_heads=model.get_total_num_kv_heads() if shared else 0,
         window_kv_heads=model.get_swa_num_kv_heads(1) if shared else 0,
+        token_ranks=parallel.attn_dcp_size,
     )
 
 

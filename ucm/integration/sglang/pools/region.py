@@ -25,6 +25,8 @@ _SCRATCH = frozenset({"dq_k_buffer", "dq_v_buffer", "_compress_tail_k", "_compre
 class Region:
     """One layer's tensor. Its rows are tokens or whole pages, and `split` cuts dimension 1.
 
+    Under decode context parallelism a page can be any other number of rows, `page_rows`.
+
     `label` says what it holds and in which encoding. It enters the namespace, so rewording one
     makes every stored page of that family miss.
     """
@@ -36,9 +38,10 @@ class Region:
     split: Split = WHOLE
     rows_are_pages: bool = False
     dtype: torch.dtype | None = None  # if it is plain KV, which a recheck can read
+    page_rows: int = 0
 
     def buffer(self, page_size: int) -> Buffer:
-        parts = len(self.split.mine)
+        parts, page_size = len(self.split.mine), self.page_rows or page_size
         if self.rows_are_pages:
             return Buffer.from_page_rows(self.tensor, self.layer, parts=parts)
         return Buffer.from_token_rows(self.tensor, self.layer, page_size, parts=parts)
