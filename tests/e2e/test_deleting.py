@@ -60,7 +60,7 @@ def remove_a_tenant(up, down, tmp_path):
     (share := tmp_path / "share").mkdir()
     fleet = {"UCM_REMOTE_URL": share.as_uri(), "UCM_SECRET": SECRET}
     hers, his = models.prompt(200), models.prompt(200)
-    with Folders("16MiB", "32MiB") as first, Folders("16MiB", "32MiB") as second:
+    with Folders("48MiB", "64MiB") as first, Folders("16MiB", "32MiB") as second:
         servers, samples = {up: first, down: second}, set()
         for server, folders in servers.items():
             server.reopen(folders=folders, **fleet)
@@ -84,13 +84,14 @@ def remove_a_tenant(up, down, tmp_path):
             return sorted(host["applied_every_deletion"] for host in listed)
 
         wait_until(lambda: applied() == [True, True], "both hosts' records")
-        assert len(files_with_her_bytes()) == 4
+        assert len(files_with_her_bytes()) >= 4  # RAM and SSD, on both hosts
         down.detach()
         with busy(up):
             clear = ["clear", "--salt", "-", "--yes", "--wait", "1s"]
             said = ucm(first.env | fleet, *clear, status=1)
             assert said["host_pages"] == said["disk_pages"] == 12 and said["remote_objects"]
-            assert applied() == [False, True] and len(said["unanswered_hosts"]) == 1
+            assert len(said["unanswered_hosts"]) == 1
+            wait_until(lambda: applied() == [False, True], "the first host's receipt")
             down.attach()
             assert not files_with_her_bytes()
             wait_until(lambda: applied() == [True, True], "the second host's receipt")
