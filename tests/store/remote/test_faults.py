@@ -17,6 +17,10 @@ from tests.support.remotes.hosts import (
 )
 from tests.support.stores import FORMAT, chain, eventually, put, restore
 from ucm.store import Need, PageFormat, TierCounts
+from ucm.store.journal import Entries
+from ucm.store.remote import admin
+from ucm.store.remote.deletions import Deletions
+from ucm.store.remote.records import Records
 
 
 def test_an_object_evicted_after_the_question_shortens_the_hit(folder, new_host):
@@ -199,3 +203,26 @@ def test_slots_stay_owned_while_the_agent_of_a_killed_server_lives(folder, new_h
     finally:
         agent.kill()
     eventually(lambda: survivor.stats()["host"].pinned_pages == 0)
+
+
+def test_an_unforeseen_error_at_the_first_connection_only_switches_the_tier_off(
+    folder, new_host, monkeypatch
+):
+    monkeypatch.setattr(Records, "join_fleet", lambda records: int("a fault"))
+    store = new_host(folder)
+    assert not store.remote.supervisor.wait_connected(60) and not store.remote.healthy
+
+
+def test_an_old_clear_of_everything_erases_nothing_in_a_remote_that_never_heard_of_it(
+    folder, new_host
+):
+    """As when a host moves to another fleet, or a fleet to its first secret."""
+    newcomer = new_host(None)
+    newcomer.journal.merge(Entries().with_deletion(None, None, is_remote=True))
+    fleet = new_host(folder)
+    publish(fleet)
+    names, deletions = folder.names(), Deletions(newcomer.journal)
+    with admin.visit(fleet.options) as remote:
+        deletions.sync(remote.records)
+        deletions.erase_owed(remote.erase)
+    assert folder.names() == names

@@ -21,6 +21,7 @@ class Client:
         options = BackendOptions(cap or default_cap, 4, stall_s, ttl_s, not cap, is_server=True)
         self.backend = parse_url(url).open(self.memory, options)
         self.anchor = self.backend.connect(anchor, True)
+        self.backend.enrol()
 
     def write(self, names, size=SIZE):
         return self.backend.write(names, [0] * len(names), size)

@@ -10,7 +10,7 @@ import contextlib
 import threading
 from collections.abc import Callable
 
-from ucm.store.journal import MAX_ENTRIES, NAME, SHARDS, Entries, Journal, Owners, now_us
+from ucm.store.journal import NAME, SHARDS, Entries, Journal, Owners, now_us
 from ucm.store.remote.backends.base import RemoteError
 from ucm.store.remote.records import Records
 
@@ -75,12 +75,12 @@ class Deletions:
                 self._owed = self._owed.merged(ours.missing_from(exchange.theirs))
 
     def erase_owed(self, erase: Callable[[Owners], object]) -> None:
-        """After a remote has rolled back, or was down during a clear. Its objects miss anyway."""
-        owners = (owed := self._owed).owners()
-        # In a long journal, a deletion of everything only stands for the entries that were dropped.
-        if len(self._journal.entries) > MAX_ENTRIES // 2:
-            owners = [owner for owner in owners if owner != (None, None)]
-        if owners:
+        """After a remote has rolled back, or was down during a clear. Its objects miss anyway.
+
+        An entry without a tenant may be months old or another fleet's, and would empty the remote.
+        """
+        owed = self._owed
+        if owners := [owner for owner in owed.owners() if owner[1] is not None]:
             erase(owners)
         with self._lock:
             self._owed = self._owed.missing_from(owed)

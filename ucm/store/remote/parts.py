@@ -88,8 +88,7 @@ class Parts:
         self, stretch: Stretch, cells: Sequence[memoryview], birth: int, cleared_until: int
     ) -> Sent:
         names, size, results = self.names(stretch), _size(stretch), []
-        lacking = self._backend.prepare(names, size)
-        wanted = [number for number, is_lacking in enumerate(lacking) if is_lacking]
+        wanted = [n for n, is_there in enumerate(self._backend.touch(names, size)) if not is_there]
         for some, offsets in self._buffers.batches(wanted, size):
             for number, at in zip(some, offsets, strict=True):
                 whole = self._buffers.memory[at : at + size]

@@ -115,7 +115,7 @@ class AgentSupervisor:
                     self._look_after(self._serving)
                 elif self.health.is_on or self.health.take_probe():
                     self._connect()
-            except (RemoteError, OSError) as error:
+            except Exception as error:  # Whoever waits for the first attempt must see it end.
                 self._switch_off(self._agent, error)
             self._closed.wait(self.health.idle_s())
         del self._share_ownership, self._join  # they keep this process attached to the RAM tier
@@ -142,6 +142,7 @@ class AgentSupervisor:
             self._anchor, self._connected = call(Backend.connect, self._anchor, True), agent
         try:
             self._join(call)
+            call(Backend.enrol)
             call(Backend.check)
             buffers = [(number * size, size) for number in range(self._spec.buffers)]
             agent.within(LONG_CALL_S)(Backend.register, buffers)

@@ -7,6 +7,7 @@ from tests.support.remotes.client import SIZE, Client
 from tests.support.remotes.hosts import publish
 from tests.support.stores import FORMAT, chain, restore
 from ucm.store.remote.backends import terms
+from ucm.store.secret import new_secret
 
 HOUR = 3600
 CAPPED = ["file", "s3", "redis"]
@@ -69,3 +70,14 @@ def test_a_changed_ttl_expires_old_pages_and_keeps_fresh_ones(
             with new_host(remote, ttl_s=then_s) as store:
                 hits = [restore(store.shelf("ns", FORMAT), each)[0].remote for each in (old, fresh)]
             assert hits == [0, 3]
+
+
+def test_the_settings_of_a_host_with_a_wrong_secret_do_not_count(folder, new_host, clock):
+    keys = chain("old", 3)
+    with new_host(folder) as store:
+        publish(store, keys)
+    folder.age(2 * HOUR), clock.advance(2 * HOUR)
+    with new_host(folder, secret=new_secret(), ttl_s=HOUR) as stranger:
+        assert not stranger.remote.supervisor.wait_connected(None)
+    with new_host(folder) as store:
+        assert restore(store.shelf("ns", FORMAT), keys)[0].remote == 3

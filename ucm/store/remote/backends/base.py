@@ -54,7 +54,7 @@ class BackendOptions:
     stall_timeout_s: float
     ttl_s: float = math.inf  # an object that is unused for this long counts as absent
     capacity_is_default: bool = True  # the operator did not give the cap
-    is_server: bool = False  # not a command, so its cap and TTL are meant for the remote
+    is_server: bool = False  # not a command, so it may tidy the remote
 
 
 class RemoteUrl(ABC):
@@ -218,9 +218,8 @@ class Backend(ABC):
         """Exercises the data path too, so that a sick tier is not switched on too early."""
         self.ping()
 
-    def prepare(self, names: Sequence[str], size: int) -> list[bool]:
-        """Says which objects need writing, makes room for them, and marks the others as used."""
-        return [not is_there for is_there in self.touch(names, size)]
+    def enrol(self) -> None:  # noqa: B027
+        """This server has the fleet's secret, so from now on its cap and TTL count for all."""
 
     def erase(
         self, owner: Owner | Owners, idle_s: float | None, cursor: Any, needs_ages: bool = False

@@ -39,6 +39,7 @@ class Terms:
 
     def __init__(self, backend: RecordingBackend, options: BackendOptions) -> None:
         self.ceiling_bytes = math.inf  # a cap of this size or more would limit nothing
+        self.is_enrolled = False  # Until then, nothing is recorded.
         self._backend = backend
         self._options = options
         self._record = _Record()
@@ -85,7 +86,7 @@ class Terms:
         self._save()
 
     def _save(self) -> None:
-        if self._options.is_server:
+        if self.is_enrolled:
             text = json.dumps({"version": _VERSION, **self._record._asdict()})
             with contextlib.suppress(RemoteError):  # this host may only be allowed to read
                 self._backend.save_record("terms", text.encode())
@@ -105,6 +106,10 @@ class RecordingBackend(Backend):
 
     @abstractmethod
     def _save(self, key: str, data: bytes) -> None: ...
+
+    def enrol(self) -> None:
+        self._terms.is_enrolled = True
+        self._terms.settle()
 
     def load_record(self, name: str) -> bytes:
         return self._load(f"records/{name}")
