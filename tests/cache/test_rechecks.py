@@ -6,7 +6,7 @@ import torch
 
 from tests.cache.rig import HEADS, PAGE_SIZE, new_keys, new_ticket
 from tests.support.logs import wait_until
-from ucm.cache.base import Alarm, PageRun, Prefix
+from ucm.cache.base import Alarm, PageRun, Prefix, Ticket
 from ucm.cache.comparison import distances
 from ucm.cache.rechecks import HEARINGS, WITNESSES
 from ucm.identity import Namespace
@@ -210,3 +210,26 @@ def test_a_dropped_prefix_comes_back_from_no_tier_and_to_no_server_of_the_host(
         admin.clear(rig.cache.store.options, tiers)
         assert (serve(rig, others[0]), serve(rig, odd)) == (3, 0)
     wait_until(lambda: serve(neighbour, odd) == 0, "the neighbour to read the note")
+
+
+class AfterFourPages(Ticket):
+    """Its prompt's first pages are on the device."""
+
+    def earlier_keys(self, pages):
+        return self.keys[:pages]
+
+    def hit(self, rig, keys):
+        self.keys = keys
+        return max(rig.requests.lookup(self, Prefix(keys[4:], {}, 4 * PAGE_SIZE)), default=0)
+
+
+def test_what_was_computed_after_a_dropped_prefix_is_dropped_with_it(make_rig, rig):
+    odd, others = stored(rig, swapped), [stored(rig) for _ in range(WITNESSES)]
+    longer = [[*keys, *new_keys(3)] for keys in (odd, others[0])]
+    neighbour = make_rig(recheck_rate=0)
+    assert [serve(neighbour, keys) for keys in longer] == [4, 4]
+    for keys in [odd, odd, *others]:
+        serve(rig, keys)
+    wishes = new_ticket(odd).wishes
+    tickets = [AfterFourPages(rid="r", prompt_tokens=0, wishes=wishes) for _ in longer]
+    assert [each.hit(rig, keys) for each, keys in zip(tickets, longer, strict=True)] == [0, 2]

@@ -102,6 +102,10 @@ class Rechecks:
         """How much of the hit the request may take. A recheck is asked for what it may not."""
         if not hit.unbroken_pages or (known := self._current()) is None:
             return hit.pages
+        if known.suspects and known.trust is _Trust.SOUND:
+            on_device = ticket.earlier_keys(prefix.device_tokens // self._page_size)
+            if not known.suspects.isdisjoint(known.ids(on_device)):
+                return 0  # These pages may have been computed after a hit on the wrong ones.
         keys = prefix.keys[: hit.pages]
         ids = known.ids(keys) if known.suspects else []
         suspects = [page for page, each in enumerate(ids) if each in known.suspects]

@@ -147,6 +147,7 @@ class Admission:
         if not ticket.is_named or (self._limit is not None and self._limit.excludes(req)):
             wrapper.hit_markers.pop(req.rid, None)
             return result
+        ticket.device_keys = partial(keys_up_to, wrapper.cache, result.last_device_node)
         if ticket.state is State.PROBING:
             wrapper.hit_markers.pop(req.rid, None)
             if device_tokens != ticket.probed_tokens:
@@ -154,7 +155,6 @@ class Admission:
                 has_tail = device_tokens < len(key)
                 ticket.keys = wrapper._tail_hashes(key, result, device_tokens) if has_tail else ()
                 ticket.probed_tokens = device_tokens
-                ticket.device_keys = partial(keys_up_to, wrapper.cache, result.last_device_node)
             return result
         self._requests[req.rid] = req
         ticket.matched_tokens = device_tokens
