@@ -319,14 +319,14 @@ class Cache:
         """From now on `announcer` follows this cache. It costs nothing to repeat."""
         announcer.follow(self._context.shelves if self._context else None)
 
-    def deletion_mark(self, salt: str | None) -> str:
+    def deletion_mark(self, wishes: Wishes) -> str:
         """What to add to a request's salt before the engine hashes it. It is usually empty.
 
         Each deletion of the tenant changes it, and so the engine's own cache no longer finds the
         old pages, however busy it is. Every host gives the same mark, but only once it has heard of
         the deletion, so one rank must ask for all.
         """
-        return self._context.deletion_mark(salt) if salt and self._context else ""
+        return self._context.deletion_mark(wishes.label.tenant) if self._context else ""
 
     def leave_namespace(self) -> None:
         """Ends all copies and drops every pinned hit, as before the weights or pools change."""

@@ -13,7 +13,7 @@ from ucm.config import Settings
 from ucm.identity import Namespace
 from ucm.store import Need, PageFormat, Shelf, Store, Tier
 from ucm.store.journal import ANY
-from ucm.store.labels import tenant_of
+from ucm.store.labels import DEFAULT_TENANT
 from ucm.store.namespaces import tag_of
 from ucm.telemetry.config_line import EngineFacts, log_config
 from ucm.telemetry.events import Events
@@ -114,10 +114,12 @@ class Context:
         self._monitor.start()
 
     @contained("reading the journal of deletions", "")
-    def deletion_mark(self, salt: str) -> str:
+    def deletion_mark(self, tenant: int) -> str:
+        if tenant == DEFAULT_TENANT:
+            return ""
         namespace = self.shelves.namespace()
         tag = tag_of(namespace.id) if namespace else ANY
-        at_us, _ = self.store.journal.entries.latest(tag, tenant_of(salt))
+        at_us, _ = self.store.journal.entries.latest(tag, tenant)
         return "" if at_us < 0 else f"|deleted-{at_us}"
 
     def close(self, stop_copying: Callable[[], bool]) -> None:

@@ -8,9 +8,13 @@ import torch
 
 pytest.importorskip("sglang")
 
+from sglang.srt.managers.io_struct import TokenizedEmbeddingReqInput
+from sglang.srt.managers.schedule_batch import Req
 from sglang.srt.mem_cache.base_prefix_cache import InsertParams
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.unified_cache import unified_cache_linker as linkers
+from sglang.srt.runtime_context import get_parallel
+from sglang.srt.sampling.sampling_params import SamplingParams
 
 from tests.support import models
 from tests.support.engine import Engine
@@ -20,9 +24,11 @@ from ucm import logger
 from ucm.cache import offloads
 from ucm.cache.base import Outcome
 from ucm.cache.fetch import TTL_S
+from ucm.integration.sglang import deletions, wishes
 from ucm.integration.sglang.votes import AllReduceVote
 from ucm.integration.versions import FIRST_RECHECKS, Releases
 from ucm.store import Reservation, Shelf, admin
+from ucm.store.labels import tenant_of
 from ucm.transfer import TransferError
 
 
@@ -342,3 +348,25 @@ def test_an_untested_sglang_gets_more_first_rechecks(new_engine, monkeypatch, is
     monkeypatch.setattr(Releases, "is_tested", lambda _: is_tested)
     engine = new_engine()
     assert engine.linker.cache.requests.rechecks.first_hits == (1 if is_tested else FIRST_RECHECKS)
+
+
+def test_the_tree_forgets_a_deleted_tenant_on_a_route_that_drops_the_salt(engine):
+    def key(salt):
+        stamp = {"store": True, "keep_s": 0.0, "salt": salt}
+        params, ids = SamplingParams(custom_params={wishes._STAMP: stamp}), array("q", [1, 2])
+        sent = TokenizedEmbeddingReqInput(
+            input_text="",
+            input_ids=ids,
+            mm_inputs=None,
+            token_type_ids=None,
+            sampling_params=params,
+        )
+        with get_parallel().override(pp_rank=0):
+            [pulled] = deletions.pull_requests(lambda _: [sent], None)
+        req = Req("r", "", ids, pulled.sampling_params)
+        assert wishes.wishes_of(req).label.tenant == tenant_of(salt)
+        return req.cache_salt, req.extra_key
+
+    before, options = [key("ann"), key("bob")], engine.store.options
+    admin.apply(options, admin.journal(options).with_deletion(None, tenant_of("ann")))
+    assert key("ann") != before[0] and key("bob") == before[1]

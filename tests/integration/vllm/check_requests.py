@@ -1,14 +1,21 @@
 """What the scheduler and the workers do for a request. It runs as check_layouts.py does."""
 
+import json
+
 import msgspec
 import pytest
+from vllm import SamplingParams
+from vllm.utils.hashing import sha256
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher
+from vllm.v1.request import Request
 
 from tests.integration.vllm.check_layouts import TOKENS, WINDOW, group, heads
 from tests.integration.vllm.check_layouts import settings as settings
 from tests.integration.vllm.rig import Engine
 from ucm.cache.base import CopyPath
-from ucm.integration.vllm import saves, worker
+from ucm.integration.vllm import saves, wishes, worker
 from ucm.store import admin
+from ucm.store.labels import tenant_of
 
 ANSWER = list(range(300, 400))
 PLAIN = [group("kv", heads())]
@@ -116,3 +123,19 @@ def test_ram_pages_are_announced_as_the_device_s_and_outlast_its_reset(settings)
 def test_what_another_connector_loads_is_stored_only_if_it_cannot_fail_later(is_async, settings):
     with Engine([group("full", heads())], settings) as engine:
         assert bool(engine.saves_after_a_sibling(TOKENS, is_async)) == is_async
+
+
+def test_vllm_forgets_a_deleted_tenant_whose_salt_a_route_has_changed(settings):
+    def hashes(engine, salt):
+        headers = {wishes._HEADER: json.dumps({"store": True, "keep_s": 0, "salt": salt})}
+        hasher = get_request_block_hasher(16, sha256)
+        options = {"cache_salt": f"prefix-lm:0:{salt}", "trace_headers": headers}
+        request = Request(salt, TOKENS, SamplingParams(), None, block_hasher=hasher, **options)
+        engine.scheduler.arrive(request)
+        engine.scheduler.finish(request)
+        return request.block_hashes
+
+    with Engine(PLAIN, settings) as engine:
+        ann, bob, options = hashes(engine, "ann"), hashes(engine, "bob"), settings.store_options()
+        admin.apply(options, admin.journal(options).with_deletion(None, tenant_of("ann")))
+        assert set(ann).isdisjoint(hashes(engine, "ann")) and hashes(engine, "bob") == bob

@@ -12,8 +12,9 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_parallel
 
-from ucm.cache.base import Cache
+from ucm.cache.base import Cache, read_wishes
 from ucm.integration.patching import Original
+from ucm.integration.sglang.wishes import stamp_of
 
 caches: weakref.WeakSet[Cache] = weakref.WeakSet()  # The receiver has no way to the linker.
 
@@ -23,7 +24,13 @@ def pull_requests(original: Original, receiver: Any) -> Any:
     if messages and get_parallel().pp_rank == 0:  # Later stages get them from the first.
         for message in messages:
             for req in getattr(message, "batch", None) or [message]:
-                salt = getattr(req, "cache_salt", None)
-                if mark := "".join(cache.deletion_mark(salt) for cache in caches):
+                if stamp := stamp_of(req):
+                    wishes = read_wishes(None, str(stamp.get("salt") or ""))
+                else:
+                    wishes = read_wishes(None, getattr(req, "cache_salt", None))
+                mark = "".join(cache.deletion_mark(wishes) for cache in caches)
+                if mark and hasattr(req, "extra_key"):
                     req.extra_key = (req.extra_key or "") + mark
+                elif stamp:  # A request for embeddings gets its key when its `Req` is made.
+                    stamp["extra_key"] = mark or None
     return messages

@@ -23,12 +23,19 @@ def stamp(original: Original, manager: Any, request: Any, *args: Any, **named: A
     return tokenized
 
 
+def stamp_of(message: Any) -> dict[str, Any]:
+    """Empty for a message to the scheduler that is no request, or that has no stamp."""
+    params = getattr(getattr(message, "sampling_params", None), "custom_params", None)
+    return params[_STAMP] if params and isinstance(params.get(_STAMP), dict) else {}
+
+
 def make_request(original: Original, req: Any, *args: Any, **named: Any) -> None:
     """Restores a salt that the route has dropped, which keeps tenants apart on the GPU too."""
     params = named.get("sampling_params") or args[3]
     stamped = (params.custom_params or {}).get(_STAMP)
     if isinstance(stamped, dict) and stamped.get("salt") and not named.get("cache_salt"):
         named["cache_salt"] = str(stamped["salt"])
+        named.setdefault("extra_key", stamped.get("extra_key"))
     original(req, *args, **named)
 
 

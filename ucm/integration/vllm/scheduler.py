@@ -89,8 +89,8 @@ class Scheduler:
         self.identity.poll()
         if ticket.adapter is not NO_ADAPTER:
             self._bar_rivals_from_hits(ticket)
-        if mark := self.cache.deletion_mark(request.cache_salt):
-            request.cache_salt += mark
+        if mark := self.cache.deletion_mark(ticket.wishes):
+            request.cache_salt = (request.cache_salt or "") + mark
             request.block_hashes.clear()
             request.update_block_hashes()
         if _wants_hit(ticket) and self.cache.requests.has_lower_tiers:
