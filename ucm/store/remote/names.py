@@ -9,7 +9,7 @@ KEY stands for a page, TAG for its namespace, and PART is a part's global number
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ucm.store.labels import UNKNOWN_TENANT
@@ -79,6 +79,14 @@ class Stretch(NamedTuple):
 def page_of(name: str) -> str:
     """What the names of one page's parts have in common."""
     return name.rpartition("-")[0]
+
+
+def first_parts(part: int) -> Iterator[int]:
+    """The parts with which an object that holds this one may begin, if hosts split by halving."""
+    yield part
+    while part:
+        part &= part - 1
+        yield part
 
 
 def with_released(name: str) -> tuple[str, ...]:

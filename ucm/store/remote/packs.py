@@ -19,7 +19,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ucm.store.remote.backends.base import Backend, ObjectError, Read, Written, map_to_the_end
-from ucm.store.remote.names import Owner, Stretch
+from ucm.store.remote.names import Owner, Stretch, first_parts
 from ucm.store.remote.parts import Buffers, Cells, Sent
 from ucm.store.remote.seal import HEAD_BYTES, TAG_BYTES, Cipher, Seal
 
@@ -150,7 +150,7 @@ class Packs:
         nearest = 0  # of the packs that begin before the first page
         while due := {n for n in due - asked if nearest <= n < len(ids) and not packs[n]}:
             asked |= due
-            questions = list(itertools.product(sorted(due), _first_parts(part)))
+            questions = list(itertools.product(sorted(due), first_parts(part)))
             answers = map_to_the_end(
                 self._askers, lambda each: self._look(owner, ids[each[0]], each[1]), questions
             )
@@ -253,11 +253,3 @@ class Packs:
 def _common(ids: Sequence[str], listed: Sequence[str]) -> int:
     equal = (ours == theirs for ours, theirs in zip(ids, listed, strict=False))
     return len(list(itertools.takewhile(bool, equal)))
-
-
-def _first_parts(part: int) -> Iterator[int]:
-    """The parts with which a pack that holds this one may begin, if hosts split by halving."""
-    yield part
-    while part:
-        part &= part - 1
-        yield part

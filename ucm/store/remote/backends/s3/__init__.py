@@ -1,8 +1,7 @@
 """The `s3://` backend, for Amazon S3 and the stores that speak its protocol.
 
-Requests are slow and billed, so one S3 object holds all the parts that a host has of a page, one
-after another, under the name of the first. A host that holds other parts than the writer did reads
-a range of that object, or goes on in the next one.
+Pages are stored in packs. ucm 0.2 stored all the parts that a host had of a page in one object,
+under the name of the first. `has` and `read` still find any of the parts there.
 
 An object's last use is its modification time, which copying it onto itself renews.
 """
@@ -13,10 +12,11 @@ import contextlib
 import random
 import re
 import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple, Self, TypeVar
+from functools import partial
+from typing import NamedTuple, Self
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from ucm.store.remote.backends.base import (
@@ -42,8 +42,8 @@ from ucm.store.remote.backends.s3.bucket import (
 )
 from ucm.store.remote.backends.sweeper import SWEEPS_PER_FILL, Sample, Stored, Sweeper
 from ucm.store.remote.backends.terms import RecordingBackend
+from ucm.store.remote.names import first_parts
 
-_T = TypeVar("_T")
 _OURS = re.compile(r"[0-9a-f]{32,}-[0-9]+")
 _KEY_SPACE = 1 << 48
 _RENEW_AFTER_S = 3600  # at the latest; a copy is billed like an upload
@@ -128,7 +128,7 @@ class S3Backend(RecordingBackend):
 
         def is_there(group: Sequence[str]) -> bool:
             stem, _, first = group[0].rpartition("-")
-            found = (self._head(f"{stem}-{start}") for start in _starts(int(first)))
+            found = (self._head(f"{stem}-{start}") for start in first_parts(int(first)))
             with contextlib.suppress(S3Error):
                 return any(head and head.idle_s < self._terms.ttl_s for head in found)
             return False
@@ -136,15 +136,23 @@ class S3Backend(RecordingBackend):
         return map_to_the_end(self._askers, is_there, groups)
 
     def read(self, names: Sequence[str], offsets: Sequence[int], size: int) -> list[Read]:
-        return self._by_page(self._readers, self._read_page, names, offsets, size)
+        places = [(stem, int(part)) for stem, _, part in (name.rpartition("-") for name in names)]
+        pages = {stem: _Page(stem, {}) for stem, _ in places}
+        for (stem, part), offset in zip(places, offsets, strict=True):
+            pages[stem].offsets[part] = offset
+        found = map_to_the_end(self._readers, partial(self._read_page, size), list(pages.values()))
+        by_stem = dict(zip(pages, found, strict=True))
+        return [by_stem[stem][part] for stem, part in places]
 
     def touch(self, names: Sequence[str], size: int) -> list[bool]:
-        return self._by_page(self._writers, self._touch_page, names, [0] * len(names), size)
+        return list(map(self._is_used, names, map_to_the_end(self._askers, self._head, names)))
 
     def write(self, names: Sequence[str], offsets: Sequence[int], size: int) -> Written:
         if refusal := self._sweeper.make_room(len(names), size):
             return Written(0, len(names), refusal)
-        outcomes = self._by_page(self._writers, self._write_page, names, offsets, size)
+        bodies = (Body(self._memory[at : at + size]) for at in offsets)
+        objects = list(zip(names, bodies, strict=True))
+        outcomes = map_to_the_end(self._writers, lambda each: self._write(*each), objects)
         errors = [outcome for outcome in outcomes if isinstance(outcome, S3Error)]
         refusals = [str(error) for error in errors if not error.may_pass]
         reason = refusals[0] if refusals else ""
@@ -153,7 +161,7 @@ class S3Backend(RecordingBackend):
     def delete(self, names: Sequence[str]) -> int:
         """Also deletes any object that begins with an earlier part, and so may hold these."""
         stems = (name.rpartition("-") for name in names)
-        starts = {f"{stem}-{start}" for stem, _, part in stems for start in _starts(int(part))}
+        starts = {f"{stem}-{start}" for stem, _, part in stems for start in first_parts(int(part))}
         return self._delete(list(starts))
 
     def scan(self, cursor: str | None) -> tuple[list[Listed], str | None]:
@@ -192,28 +200,12 @@ class S3Backend(RecordingBackend):
     def _save(self, key: str, data: bytes) -> None:
         self._bucket.replace("put_object", f"{self._root}-{key}", Body=data)
 
-    def _by_page(
-        self,
-        pool: Executor,
-        call: Callable[[_Page, int], Mapping[int, _T]],
-        names: Sequence[str],
-        offsets: Sequence[int],
-        size: int,
-    ) -> list[_T]:
-        places = [(stem, int(part)) for stem, _, part in (name.rpartition("-") for name in names)]
-        pages = {stem: _Page(stem, {}) for stem, _ in places}
-        for (stem, part), offset in zip(places, offsets, strict=True):
-            pages[stem].offsets[part] = offset
-        results = map_to_the_end(pool, lambda page: call(page, size), list(pages.values()))
-        by_stem = dict(zip(pages, results, strict=True))
-        return [by_stem[stem][part] for stem, part in places]
-
-    def _read_page(self, page: _Page, size: int) -> dict[int, Read]:
+    def _read_page(self, size: int, page: _Page) -> dict[int, Read]:
         outcomes: dict[int, Read] = {}
         while wanted := sorted(page.offsets.keys() - outcomes.keys()):
             found = dict.fromkeys(wanted, Read.FAILED)
             with contextlib.suppress(S3Error):
-                reads = (self._read_object(page, at, wanted, size) for at in _starts(wanted[0]))
+                reads = (self._read_object(page, at, wanted, size) for at in first_parts(wanted[0]))
                 found = next(filter(None, reads), dict.fromkeys(wanted, Read.MISSING))
             outcomes |= found
         return outcomes
@@ -237,43 +229,21 @@ class S3Backend(RecordingBackend):
                 )
         return {part: Read.DONE for part in parts if part in page.offsets}
 
-    def _touch_page(self, page: _Page, size: int) -> dict[int, bool]:
-        there: set[int] = set()
-        with contextlib.suppress(S3Error):
-            while wanted := sorted(page.offsets.keys() - there):
-                for start in _starts(wanted[0]):
-                    head = self._head(f"{page.stem}-{start}")
-                    held = range(start, start + (head.size // size if head else 0))
-                    if head and wanted[0] in held:
-                        if self._sweeper.is_stale(head.idle_s, _RENEW_AFTER_S):
-                            self._renew(head.name)
-                        there.update(held)
-                        break
-                else:
-                    break
-        return dict.fromkeys(page.offsets, not wanted)
-
-    def _write_page(self, page: _Page, size: int) -> dict[int, bool | S3Error]:
-        """For each part, whether it was stored or there already, or else the store's answer."""
-        parts = sorted(page.offsets)
-        views = [self._memory[at : at + size] for at in map(page.offsets.__getitem__, parts)]
-        body = Body(memoryview(b"".join(views)) if views[1:] else views[0])
-        name = f"{page.stem}-{parts[0]}"
+    def _write(self, name: str, body: Body) -> bool | S3Error:
+        """Whether it was stored or there already, or else the store's answer."""
         try:
             try:
                 self._bucket.call("put_object", Key=self._folder + name, Body=body, IfNoneMatch="*")
             except S3Error as error:
                 if error.code not in ("PreconditionFailed", "NotImplemented"):
                     raise
-                head = self._head(name)
-                is_short = head and views[1:] and head.size < size * len(views)
-                if not is_short and self._is_used(name, head):
-                    return dict.fromkeys(parts, False)
+                if self._is_used(name, self._head(name)):
+                    return False
                 self._bucket.replace("put_object", self._folder + name, Body=body)
         except S3Error as error:
             self.ping()
-            return dict.fromkeys(parts, error)
-        return dict.fromkeys(parts, True)
+            return error
+        return True
 
     @contextlib.contextmanager
     def _fetch(self, method: str, name: str, **headers: str) -> Iterator[Found | None]:
@@ -324,11 +294,3 @@ class S3Backend(RecordingBackend):
 
     def _delete(self, names: Sequence[str]) -> int:
         return self._bucket.delete([self._folder + name for name in names])
-
-
-def _starts(part: int) -> Iterator[int]:
-    """The parts with which an object that holds this one may begin, if hosts split by halving."""
-    yield part
-    while part:
-        part &= part - 1
-        yield part
