@@ -2,6 +2,7 @@
 
 import threading
 from array import array
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,9 +23,9 @@ from tests.support.logs import parse, wait_until
 from tests.support.server import Folders
 from ucm import logger
 from ucm.cache import offloads
-from ucm.cache.base import Outcome
+from ucm.cache.base import Alarm, Outcome
 from ucm.cache.fetch import TTL_S
-from ucm.integration.sglang import deletions, wishes
+from ucm.integration.sglang import alarms, deletions, wishes
 from ucm.integration.sglang.votes import AllReduceVote
 from ucm.integration.versions import FIRST_RECHECKS, Releases
 from ucm.store import Reservation, Shelf, admin
@@ -370,3 +371,37 @@ def test_the_tree_forgets_a_deleted_tenant_on_a_route_that_drops_the_salt(engine
     before, options = [key("ann"), key("bob")], engine.store.options
     admin.apply(options, admin.journal(options).with_deletion(None, tenant_of("ann")))
     assert key("ann") != before[0] and key("bob") == before[1]
+
+
+@pytest.mark.parametrize("is_locked", [True, False])
+def test_no_new_request_finds_the_kv_of_a_namespace_that_was_left(engine, monkeypatch, is_locked):
+    def arrive():
+        with get_parallel().override(pp_rank=0):
+            [sent] = deletions.pull_requests(lambda _: [SimpleNamespace(extra_key=None)], None)
+        req = engine.request(ids)
+        req.extra_key = sent.extra_key
+        engine.tree.linker.prefetch(req)
+        engine.match(req)
+        return req
+
+    monkeypatch.setattr(alarms, "_PATIENCE_STEPS", 20)
+    engine.compute(ids := models.prompt(160))
+    engine.settle()
+    running, tracker = arrive(), engine.linker.alarms._tracker
+    shared = tracker.namespace
+    assert running.prefix_len == 160
+    if is_locked:
+        engine.tree.inc_lock_ref(running.last_node)
+    monkeypatch.setattr(engine.linker.cache.requests, "take_alarm", lambda: Alarm.LEAVE)
+    engine.compute(models.prompt(32))
+    engine.settle()
+    monkeypatch.setattr(engine.linker.cache.requests, "take_alarm", lambda: Alarm.NONE)
+    at_once = arrive()
+    wait_until(lambda: engine.step() or tracker.namespace not in (None, shared), "the departure")
+    # Whatever the running request goes on to store must not be found either.
+    if is_locked:
+        engine.compute(ids + models.prompt(32))
+        engine.settle()
+    later = arrive()
+    assert (at_once.prefix_len, later.prefix_len, later.host_hit_length) == (0, 0, 0)
+    assert bool(later.extra_key) == is_locked

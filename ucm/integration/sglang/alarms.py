@@ -3,6 +3,10 @@
 That rank has already stopped its hits, and so everyone's. It also reports an offload as not stored,
 which SGLang tells all ranks, so they need no vote while nothing fails. The stages of a pipeline
 could not act at the same step, so there the hits only stop.
+
+Running requests lock their part of the tree, and on a busy server a popular prefix is never free.
+So a server that leaves its namespace gives new requests a mark, as for a deleted tenant, under
+which they find no old node. The mark stays unless the tree could be emptied.
 """
 
 from __future__ import annotations
@@ -17,7 +21,7 @@ from ucm.identity.tracker import Tracker
 from ucm.integration.patching import Original
 from ucm.integration.sglang.ranks import Replica
 
-# Running requests lock their part of the tree, so it is emptied again when they have likely ended.
+# The tree is emptied again when the requests that lock it have likely ended.
 _PATIENCE_STEPS = 1000
 
 
@@ -27,7 +31,8 @@ class Alarms:
         self._replica = replica
         self._tracker = tracker
         self._ours = self._agreed = Alarm.NONE
-        self._steps = 0
+        self._steps = self._departures = 0
+        self.mark = ""
 
     def is_raised(self) -> bool:
         """Whether this rank has news for the others. Ask whenever an offload has ended."""
@@ -46,11 +51,15 @@ class Alarms:
     def step(self, tree: Any) -> None:
         if self._agreed is Alarm.NONE:
             return
-        is_over = self._steps >= _PATIENCE_STEPS or not tree.full_protected_size()
+        is_locked = bool(tree.full_protected_size())
+        if self._agreed is Alarm.LEAVE:
+            self.mark = f"|left-{self._departures}" if is_locked else ""
+        is_over = self._steps >= _PATIENCE_STEPS or not is_locked
         if is_over or not self._steps:
             tree.evict(EvictParams(num_tokens=tree.full_evictable_size()))
         self._steps += 1
         if is_over:
             if self._agreed is Alarm.LEAVE:
+                self._departures += 1
                 self._tracker.leave(LEFT_AFTER_RECHECK)
             self._agreed, self._steps = Alarm.NONE, 0

@@ -1,4 +1,4 @@
-"""Makes SGLang's own cache forget a deleted tenant.
+"""Makes SGLang's own cache forget a deleted tenant, or all that it held at a failed recheck.
 
 The mark goes into a request's `extra_key`, which is part of every key in the tree. It is added on
 the rank that takes the request from the tokenizer, because ranks hear of a deletion at different
@@ -12,11 +12,11 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_parallel
 
-from ucm.cache.base import Cache, read_wishes
+from ucm.cache.base import read_wishes
 from ucm.integration.patching import Original
 from ucm.integration.sglang.wishes import stamp_of
 
-caches: weakref.WeakSet[Cache] = weakref.WeakSet()  # The receiver has no way to the linker.
+linkers: weakref.WeakSet[Any] = weakref.WeakSet()  # The receiver has no other way to them.
 
 
 def pull_requests(original: Original, receiver: Any) -> Any:
@@ -28,7 +28,7 @@ def pull_requests(original: Original, receiver: Any) -> Any:
                     wishes = read_wishes(None, str(stamp.get("salt") or ""))
                 else:
                     wishes = read_wishes(None, getattr(req, "cache_salt", None))
-                mark = "".join(cache.deletion_mark(wishes) for cache in caches)
+                mark = "".join(it.cache.deletion_mark(wishes) + it.alarms.mark for it in linkers)
                 if mark and hasattr(req, "extra_key"):
                     req.extra_key = (req.extra_key or "") + mark
                 elif stamp:  # A request for embeddings gets its key when its `Req` is made.

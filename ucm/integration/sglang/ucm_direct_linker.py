@@ -50,7 +50,6 @@ class UcmDirectLinker(UnifiedCacheLinker):
         cache, pools, limit, reports = opened.cache, opened.pools, opened.limit, opened.reports
         self._is_closed = False
         self.cache = cache
-        deletions.caches.add(cache)
 
         # The hooks call these five.
         self.resume_points = ResumePoints(cache)
@@ -58,6 +57,7 @@ class UcmDirectLinker(UnifiedCacheLinker):
         self.offers = Offers(cache, pools, limit, reports)
         self.steps = Steps(cache, limit)
         self.alarms = Alarms(cache, opened.replica, opened.identity.tracker)
+        deletions.linkers.add(self)
 
         # SGLang reads these three.
         self.forward_stream = forward_stream
@@ -160,6 +160,7 @@ class UcmDirectLinker(UnifiedCacheLinker):
         if self._is_closed:
             return
         self._is_closed = True
+        deletions.linkers.discard(self)
         self.reset()
         self._opened.pools.unbind_counter()
         self._opened.identity.close()

@@ -33,8 +33,9 @@ def make_request(original: Original, req: Any, *args: Any, **named: Any) -> None
     """Restores a salt that the route has dropped, which keeps tenants apart on the GPU too."""
     params = named.get("sampling_params") or args[3]
     stamped = (params.custom_params or {}).get(_STAMP)
-    if isinstance(stamped, dict) and stamped.get("salt") and not named.get("cache_salt"):
-        named["cache_salt"] = str(stamped["salt"])
+    if isinstance(stamped, dict) and not named.get("cache_salt"):
+        if stamped.get("salt"):
+            named["cache_salt"] = str(stamped["salt"])
         named.setdefault("extra_key", stamped.get("extra_key"))
     original(req, *args, **named)
 
