@@ -15,9 +15,12 @@ from tests.integration.vllm.simulation import Turn, compare_with_own_cache
 from tests.support.logs import wait_until
 from tests.support.server import Folders
 from tests.support.stores import options_of
+from ucm.cache import tickets
 from ucm.cache.pins import Pins
 from ucm.integration.vllm.hosts import Hosts, Place, place_in
-from ucm.store import admin
+from ucm.integration.vllm.scheduler import Scheduler
+from ucm.store import admin, now
+from ucm.store.labels import DEFAULT_TENANT
 
 WINDOWS = [FULL, group("window", heads(2), WINDOW, sliding_window=40)]
 KINDS = pytest.mark.parametrize(
@@ -125,3 +128,27 @@ def test_aborts_preemptions_and_faults_leave_no_pin(groups, is_async, hosts, mon
             simulation.flush()
             admin.clear(options_of(rng.choice(hosts)), rng.choice([["host"], ["host", "disk"]]))
         assert None in hits and any(hits) and simulation.counts["preemptions"]
+
+
+@pytest.mark.parametrize("lead_s", [-60, 0, 60])
+def test_a_request_that_ran_at_a_deletion_stores_nothing_on_another_host(
+    lead_s, hosts, monkeypatch
+):
+    def plan_by_that_clock(*args, plan=Scheduler.plan):
+        made = plan(*args)
+        made.made_at = now() + lead_s
+        return made
+
+    def delete_once():
+        if not admin.journal(away):
+            admin.apply(away, admin.journal(away).with_deletion(None, DEFAULT_TENANT))
+
+    monkeypatch.setattr(tickets, "now", lambda: now() + lead_s)
+    monkeypatch.setattr(Scheduler, "plan", plan_by_that_clock)
+    away = options_of(hosts[1])
+    with across(hosts[:2], [FULL]) as simulation:
+        simulation.run(Turn(simulation.text(400), 100, 200), between_steps=delete_once)
+        wait_until(lambda: not ram_of(hosts[1]).used_bytes, "an empty RAM tier", 5)
+        if lead_s >= 0:  # A clock that is behind bars new requests for as long as it lags.
+            simulation.run(Turn(simulation.text(400), 300))
+            assert ram_of(hosts[1]).used_bytes

@@ -12,7 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from ucm.cache.base import Claim, Comparison, CopyPath, Outcome, Prefix, Recheck, Ticket
 from ucm.identity import Namespace
 from ucm.integration.vllm.adapters import NO_KEY, Use
-from ucm.store import Label, PageFormat
+from ucm.store import Label, PageFormat, now
 
 # For each request that a step prefills: its new tokens, and the tokens before them.
 Prefills = Sequence[tuple[int, int]]
@@ -131,6 +131,7 @@ class Plan(base.KVConnectorMetadata):
     adapters: Sequence[Use] = ()  # those that the step runs
     orders: Orders | None = None
     rechecks: Sequence[Recheck] = ()
+    made_at: float = field(default_factory=now)  # by the scheduler's clock, as its labels are
 
 
 @dataclass

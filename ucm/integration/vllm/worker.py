@@ -5,7 +5,7 @@ No call waits for the GPU or for a layer, so vLLM keeps its full CUDA graphs and
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -46,7 +46,7 @@ from ucm.integration.vllm.messages import (
 from ucm.integration.vllm.metrics import Recorder
 from ucm.integration.vllm.pools import UnsupportedCache, describe_pools, model_heads, page_size
 from ucm.ranks import Ranks
-from ucm.store import StoreError
+from ucm.store import StoreError, now
 from ucm.store.usage import holds_pages_with
 from ucm.telemetry.config_line import EngineFacts
 from ucm.telemetry.events import Events
@@ -55,6 +55,7 @@ from ucm.transfer import TransferError
 
 # With nothing to compute, a step waits for loads this short, which spares their requests a step.
 BRIEF_LOAD_S = 0.05
+_CLOCK_READINGS = 64  # The plan that came soonest among so many tells how the two clocks differ.
 
 
 class Worker:
@@ -77,6 +78,7 @@ class Worker:
         self._loads: dict[str, BatchLoad] = {}
         self._saves: dict[int, Offload | None] = {}  # by number; None if it was skipped
         self._timer: StepTimer[Prefills] | None = None
+        self._clock_leads: deque[float] = deque([0.0], _CLOCK_READINGS)  # of the scheduler's
         # Replicas that share experts step together. vLLM tells any others that they are alone.
         self._paces_others = config.parallel_config.data_parallel_size > 1
 
@@ -179,9 +181,13 @@ class Worker:
         if self._timer and plan.prefills:
             self._timer.end(plan.prefills)
         self._adopt_namespace(plan)
+        if self._place.is_away:
+            self._clock_leads.append(plan.made_at - now())
         for save in plan.saves:
+            # By a clock that is ahead, a request from before a deletion would seem to follow it.
+            label = replace(save.label, asked_at=save.label.asked_at - max(0, *self._clock_leads))
             runs = self._runs_to_save(save)
-            self._saves[save.number] = self.cache.copies.offload(runs, save.label) if runs else None
+            self._saves[save.number] = self.cache.copies.offload(runs, label) if runs else None
 
     def ended_saves(self) -> Counter[int]:
         self.cache.copies.poll()
