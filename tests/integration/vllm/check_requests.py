@@ -11,6 +11,7 @@ from vllm.v1.request import Request
 
 from tests.integration.vllm.check_layouts import TOKENS, WINDOW, group, heads
 from tests.integration.vllm.check_layouts import settings as settings
+from tests.integration.vllm.older import LACKS
 from tests.integration.vllm.rig import Engine
 from ucm.cache.base import CopyPath
 from ucm.integration.vllm import saves, wishes, worker
@@ -139,3 +140,16 @@ def test_vllm_forgets_a_deleted_tenant_whose_salt_a_route_has_changed(settings):
         ann, bob, options = hashes(engine, "ann"), hashes(engine, "bob"), settings.store_options()
         admin.apply(options, admin.journal(options).with_deletion(None, tenant_of("ann")))
         assert set(ann).isdisjoint(hashes(engine, "ann")) and hashes(engine, "bob") == bob
+
+
+@pytest.mark.parametrize("is_stamped", [True, False])
+@pytest.mark.parametrize("salt", ["ann", None])
+def test_a_prefix_lm_request_keeps_its_tenant(salt, is_stamped):
+    reason = f"{LACKS} PrefixLM scheduler"
+    prefix_lm = pytest.importorskip("vllm.v1.core.sched.prefix_lm_scheduler", reason=reason)
+    extra = {prefix_lm.PREFIX_LM_LEN: 20, "kv_transfer_params": {"ucm": {"store": True}}}
+    stamp = {wishes._HEADER: json.dumps({"store": True, "keep_s": 0, "salt": salt})}
+    options = {"cache_salt": salt, "trace_headers": stamp if is_stamped else None}
+    request = Request("r", TOKENS, SamplingParams(extra_args=extra), None, **options)
+    prefix_lm.PrefixLMScheduler._salt_by_kind(None, request)
+    assert request.cache_salt != salt and wishes.wishes_of(request).label.tenant == tenant_of(salt)

@@ -6,6 +6,7 @@ The stamp travels in `trace_headers`, which pooling requests have too. Tracing i
 from __future__ import annotations
 
 import json
+import re
 from typing import Any
 
 from ucm.cache.base import Wishes
@@ -13,6 +14,8 @@ from ucm.integration import routes
 from ucm.integration.patching import Original, wrap
 
 _HEADER = "ucm-stamp"
+# vLLM's PrefixLM scheduler puts this before the client's salt, which alone names the tenant.
+_PREFIX_LM = re.compile(r"^prefix-lm:[0-9a-f]{64}(:|\Z)")
 
 
 def install() -> None:
@@ -34,4 +37,5 @@ def _stamp(original: Original, processor: Any, request: Any, *args: Any, **named
 def wishes_of(request: Any) -> Wishes:
     header = (request.trace_headers or {}).get(_HEADER)
     stamped = header and json.loads(header)
-    return routes.wishes_of(stamped, request.kv_transfer_params, request.cache_salt)
+    salt = _PREFIX_LM.sub("", request.cache_salt or "")
+    return routes.wishes_of(stamped, request.kv_transfer_params, salt)
