@@ -18,7 +18,7 @@ from ucm.store.remote.deletions import Deletions
 from ucm.store.remote.names import Owner, Stretch
 from ucm.store.remote.packs import MAX_LIST_BYTES
 from ucm.store.remote.parts import OVERHEAD_BYTES
-from ucm.store.remote.records import Records
+from ucm.store.remote.records import Records, WrongSecretError
 from ucm.store.remote.seal import Seal
 from ucm.store.remote.supervisor import AgentSupervisor
 from ucm.store.remote.url import parse_url
@@ -50,6 +50,7 @@ class Link:
         self.seal = Seal(options.secret)
         self.journal, self.deletions = journal, Deletions(journal)
         self._options = options
+        self._is_stranger = False
         # Large enough to hide a round trip, small enough that a deadline abandons little.
         self.read_bytes = min(url.batch_bytes, ram_bytes // (4 if url.object_bytes else 16))
         # What is being sent is pinned, and has a sealed copy outside the RAM tier.
@@ -88,5 +89,11 @@ class Link:
 
     def _join(self, call: Call) -> None:
         records = Records(call, self.seal)
-        records.join_fleet()
+        try:
+            # A stranger keeps probing, and would be the first to find that the remote is empty.
+            records.join_fleet(may_claim=not self._is_stranger)
+        except WrongSecretError:
+            self._is_stranger = True
+            raise
+        self._is_stranger = False
         self.deletions.learn(records)

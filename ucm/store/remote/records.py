@@ -1,6 +1,7 @@
 """Small sealed records, through which the hosts of a fleet tell each other things.
 
-One of them, `fleet`, is there only to be opened: a host that cannot has the wrong secret.
+One of them, `fleet`, is there only to be opened: a host that cannot has the wrong secret. Where
+the remote has lost it, the names of the others still show whose the remote is.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from ucm.logger import init_logger
 from ucm.store.remote.agent import Call
 from ucm.store.remote.backends.base import Backend, RemoteError
 from ucm.store.remote.seal import HEAD_BYTES, TAG_BYTES, Seal
+from ucm.store.secret import NO_SECRET
 
 logger = init_logger(__name__)
 
@@ -52,12 +54,16 @@ class Records:
         found = self._load(_FLEET)
         if found and (self._seal.is_plain or self._opened(_FLEET, found) is None):
             raise WrongSecretError
+        if not found and not self._seal.is_plain and self._has_only_other_fleets():
+            raise WrongSecretError
         return bool(found)
 
-    def join_fleet(self) -> None:
+    def join_fleet(self, may_claim: bool = True) -> None:
         """`require_secret` for a server. The first to come marks the remote as its fleet's."""
         try:
             if not self.require_secret():
+                if not may_claim:
+                    raise WrongSecretError
                 with contextlib.suppress(RemoteError):  # this host may only be allowed to read
                     self.claim()
         except WrongSecretError:
@@ -76,6 +82,13 @@ class Records:
         for name in self._call(Backend.record_names):
             if name == _FLEET or (name.startswith("r-") and not name.startswith(self._prefix)):
                 self._call(Backend.delete_record, name)
+
+    def _has_only_other_fleets(self) -> bool:
+        with contextlib.suppress(RemoteError):  # this host may not be allowed to list
+            names = self._call(Backend.record_names)
+            fleets = {name.split("-")[1] for name in names if name.startswith("r-")}
+            return self._seal.fleet not in fleets and bool(fleets - {Seal(NO_SECRET).fleet})
+        return False
 
     def _load(self, name: str) -> bytes:
         return self._call(Backend.load_record, name)

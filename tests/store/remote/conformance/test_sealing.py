@@ -10,6 +10,7 @@ from ucm.store.labels import Selection, tenant_of
 from ucm.store.namespaces import tag_of
 from ucm.store.remote import admin, probe
 from ucm.store.remote.backends import Backend
+from ucm.store.remote.records import WrongSecretError
 from ucm.store.remote.seal import HEAD_BYTES
 from ucm.store.secret import new_secret
 
@@ -99,6 +100,23 @@ def test_a_wrong_secret_is_named_and_deletes_nothing(remote, new_host, capsys):
     with pytest.raises(StoreError, match="another secret"):
         admin.migrate(stranger.options, False, print)
     assert remote.names() == names
+
+
+@pytest.mark.parametrize("lost", ["fleet", ""], ids=["that record", "all records"])
+def test_a_wrong_secret_does_not_take_over_a_remote_that_lost_its_fleet(folder, new_host, lost):
+    with new_host(folder) as store:
+        publish(store)
+    with admin.visit(store.options) as visit:
+        visit.records.save("host-a", b"")
+        stranger = None if lost else new_host(folder, secret=new_secret())
+        assert lost or not stranger.remote.supervisor.wait_connected(None)
+        for name in visit.call(Backend.record_names):
+            if name.startswith(lost):
+                visit.call(Backend.delete_record, name)
+        stranger = stranger or new_host(folder, secret=new_secret())
+        with pytest.raises(WrongSecretError):
+            stranger.remote.link._join(visit.call)  # as its next probe does
+    assert restore(new_host(folder).shelf("ns", FORMAT), KEYS)[0] == TierCounts(remote=60)
 
 
 @with_remotes("file")
