@@ -1,11 +1,14 @@
 """The cap and the TTL are the fleet's, and hold when hosts disagree or the settings change."""
 
+import json
+
 import pytest
 
 from tests.support.remotes import open_remote
 from tests.support.remotes.client import SIZE, Client
 from tests.support.remotes.hosts import publish
 from tests.support.stores import FORMAT, chain, restore
+from ucm.store import now
 from ucm.store.remote.backends import terms
 from ucm.store.secret import new_secret
 
@@ -81,3 +84,16 @@ def test_the_settings_of_a_host_with_a_wrong_secret_do_not_count(folder, new_hos
         assert not stranger.remote.supervisor.wait_connected(None)
     with new_host(folder) as store:
         assert restore(store.shelf("ns", FORMAT), keys)[0].remote == 3
+
+
+@pytest.mark.parametrize("field", ["ttl_s", "expired_before", "cap_given_at"])
+def test_no_record_lengthens_a_ttl_or_outlasts_the_hosts_settings(folder, clock, field):
+    client = Client(folder.url)
+    [old] = client.fill(1)
+    folder.age(2 * HOUR), clock.advance(2 * HOUR)
+    record = {"version": 1, **terms._Record(cap_bytes=900 * SIZE)._asdict(), field: 2 * now()}
+    client.backend.save_record("terms", json.dumps(record).encode())
+    client = Client(folder.url, cap=50 * SIZE, ttl_s=HOUR)
+    [fresh] = client.fill(1)
+    assert client.backend.has([[old], [fresh]]) == [False, True]
+    assert client.backend.usage().capacity_bytes == 50 * SIZE

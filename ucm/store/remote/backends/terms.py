@@ -1,4 +1,8 @@
-"""The cap and the TTL that hold for all hosts, kept in a record in the remote."""
+"""The cap and the TTL that hold for all hosts, kept in a record in the remote.
+
+It is not sealed. It can shorten a host's own TTL but never lengthen it, and whoever can write it
+can also delete objects, fill the remote, or change the times of use.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +33,9 @@ class _Record(NamedTuple):
         with contextlib.suppress(ValueError, TypeError, KeyError):
             found = json.loads(text)
             record = cls(*(float(found[name]) for name in cls._fields))
-            if found["version"] == _VERSION and all(0 <= each < math.inf for each in record):
+            # No host's clock is so far ahead, and such a time would outlast every later setting.
+            is_past = max(record.cap_given_at, record.expired_before) < _core.now() + CAP_HOLDS_S
+            if found["version"] == _VERSION and is_past and all(0 <= n < math.inf for n in record):
                 return record
         return cls()
 
