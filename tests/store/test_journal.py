@@ -172,3 +172,19 @@ def test_the_rest_of_a_slot_that_another_page_took_is_erased_too(open_store, hos
     eventually(lambda: not files_holding(whole, [key for keys in hers for key in keys], host))
     with store.lookup(HIS, [Need(half)]) as hit:
         assert hit.pages == 6
+
+
+def test_a_deletion_that_is_heard_of_late_erases_pages_however_lately_they_were_used(
+    open_store, clock
+):
+    """A tier knows only when a page was last used, so no clock may spare one."""
+    store = open_store()
+    fill(store)
+    elsewhere = Entries().with_deletion(None, ALICE.tenant)
+    clock.advance(30 * 86400)
+    assert hits(store) == (6, 6)
+    admin.apply(store.options, elsewhere)
+    assert hits(store) == (0, 6)
+    fill(store)
+    admin.apply(store.options, elsewhere)
+    assert hits(store) == (6, 6)
