@@ -91,6 +91,7 @@ class Entries:
     def missing_from(self, other: Entries) -> Entries:
         return self.applied_at(0).merged(other.applied_at(1)).pending
 
+    @cached_property
     def remote_only(self) -> Entries:
         tags = self.rows[:, _TAG]
         return Entries(self.rows[(tags >= _REMOTE_ONLY) & (tags != ANY)])
@@ -215,6 +216,16 @@ class Journal:
         if asked_at * 1e6 < applied_us:
             return None
         return max(at_us + 1, int((asked_at or _core.now()) * 1e6) - _BACKDATING_US)
+
+    def assumed_asked_at(self, tag: int | None, tenant: int | None) -> float:
+        """For a page of unknown age, on a host whose tiers have applied every entry.
+
+        Such a page is younger than the deletions, which erased the others. It counts as a day old,
+        which leaves time for any other SSD of the host. A clear of the remote alone erased no
+        local page, so after one its age stays unknown.
+        """
+        at_us, _ = self.entries.remote_only.latest(_or_any(tag), _or_any(tenant), in_remote=True)
+        return _core.now() - _BACKDATING_US / 1e6 if at_us < 0 else 0.0
 
     def _read(self) -> None:
         with self._reading:

@@ -90,7 +90,7 @@ def tenant_shown_as(options: StoreOptions, name: int) -> int | None:
         known = {*_core.Survey(disk_fds).full_usage().tenants}
         known.update(_host_status(options, existing_folder(options))[1].tenants)
         for entries in (Journal(folder).entries for folder in folders):
-            deleted = entries.missing_from(entries.remote_only())
+            deleted = entries.missing_from(entries.remote_only)
             known.update(tenant or 0 for _, tenant in deleted.owners())
     key, text = tenant_key(options.secret, folders), tenant_name(name, b"")
     found = (each for each in known if each == name or tenant_name(each, key) == text)

@@ -63,7 +63,7 @@ class Deletions:
         exchange = Exchange(records, ours := self._journal.entries)
         if not exchange.is_needless:
             news = exchange.theirs.missing_from(ours)
-            self._journal.merge(exchange.theirs, news.remote_only().applied_at(now_us()))
+            self._journal.merge(exchange.theirs, news.remote_only.applied_at(now_us()))
         return exchange
 
     def sync(self, records: Records) -> None:

@@ -53,6 +53,9 @@ class Reporter:
         self._host = Host(host_id, socket.gethostname(), version, 0.0, {}, [])
         self._describe = describe
 
+    def has_applied_all(self) -> bool:
+        return bool(self._describe()[1])
+
     @contextlib.contextmanager
     def reporting(self, records: Records) -> Iterator[None]:
         """Around the withdrawal of uploads, which is part of applying a deletion."""

@@ -118,7 +118,7 @@ class Keeper:
         while not self._spool.elect():
             if self._pause(_IDLE_POLL_S):
                 return
-        self.uploader = uploader = Uploader(self._link, self._options)
+        self.uploader = uploader = Uploader(self._link, self._options, self._reporter)
         while not self._pause(_HURRIED_POLL_S if self._hurries(uploader) else _POLL_S):
             for line in self._spool.take():
                 try:

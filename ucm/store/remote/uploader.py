@@ -29,6 +29,7 @@ from ucm.store import _core
 from ucm.store.options import StoreOptions
 from ucm.store.pages import Shelf
 from ucm.store.remote.backends.base import RemoteError, Written
+from ucm.store.remote.hosts import Reporter
 from ucm.store.remote.link import Link, stretch_of
 from ucm.store.remote.names import Stretch
 from ucm.store.remote.objects import Objects
@@ -85,10 +86,11 @@ class Run:
 class Uploader:
     """Only the host's keeper has one. Its calls return at once, but for `withdrawing`."""
 
-    def __init__(self, link: Link, options: StoreOptions) -> None:
+    def __init__(self, link: Link, options: StoreOptions, reporter: Reporter) -> None:
         self.capacity_bytes = min(options.remote_size, options.host_size)  # until the remote says
         self.is_hurried = False
         self._link = link
+        self._reporter = reporter
         self._supervisor = link.supervisor
         self._most_interval_s = (options.ttl_s or math.inf) / _REFRESHES_PER_TTL
         self._interval_s = _FIRST_INTERVAL_S
@@ -303,6 +305,9 @@ class Uploader:
         link, owner = self._link, stretch_of(batch.shelf, (), batch.tenant).owner
         with self._changed:
             times = self._asked_at(batch.ids)
+        if not all(times) and self._reporter.has_applied_all():
+            assumed = link.journal.assumed_asked_at(*owner)
+            times = [at or assumed for at in times]
         births = {at: link.journal.birth(*owner, at) for at in set(times)}
         is_barred, alike = next(itertools.groupby(times, lambda at: births[at] is None))
         times = list(alike)

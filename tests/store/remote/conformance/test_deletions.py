@@ -110,3 +110,21 @@ def test_hosts_that_write_at_once_lose_no_entry(folder, new_host):
         for ours in copies:
             share(visit.records, ours)
         assert len(share(visit.records, Entries())) == 3
+
+
+@pytest.mark.parametrize("history", ["deleted", "lately deleted", "unapplied", "remote cleared"])
+def test_pages_of_unknown_age_are_sent_again_only_if_no_old_one_can_be_among_them(
+    folder, new_host, clock, monkeypatch, history
+):
+    with new_host(folder, ssd=True) as store:
+        delete(store)
+        fill(store)
+        if history == "remote cleared":
+            admin.clear(store.options, Selection(tenant=ANN.tenant))
+    folder.lose(folder.names())
+    if history == "unapplied":
+        monkeypatch.setattr(hosts.Reporter, "has_applied_all", lambda _: False)
+    store = new_host(folder, ssd=store.options.disk_paths)  # Its keeper knows no page.
+    clock.advance(3600 if history == "lately deleted" else 2 * 86400)
+    assert hits(store) == (5, 5) and store.flush(60)
+    assert hits(new_host(folder)) == (5 if history == "deleted" else 0, 5)
