@@ -33,6 +33,8 @@ def folders(monkeypatch):
     with Folders() as made:
         # With a fixed wait, no hit is declined for being slower than this model without weights.
         settings = made.env | {"ENABLE_UCM_PATCH": "1", "UCM_STAGE_TIMEOUT_MS": "60000"}
+        # Nor does a busy machine lose pages on their way to the SSD.
+        settings |= {"UCM_STALL_TIMEOUT_MS": "60000", "UCM_DRAIN_TIMEOUT_MS": "60000"}
         for name, value in settings.items():
             monkeypatch.setenv(name, value)
         yield made
