@@ -73,6 +73,7 @@ def test_shows_each_tier_and_leaves_nothing(engine, page, folders, tmp_path_fact
 
 
 def test_wrong_output_fails_the_demo(tp1, capsys):
+    tp1.reopen(UCM_RECHECK_RATE=0)  # as in the demo's own server
     tp1.inject(SPOIL)
     server = as_demo_server(tp1)
     assert not demo.present(server, {}, as_json=False)

@@ -317,6 +317,8 @@ def _environment(host: Path, disk: Path, settings: Settings) -> dict[str, str]:
         "UCM_COPY_PATH": settings.copy_path,
         # A slow disk should show in the time, not turn the hit into a miss.
         "UCM_STAGE_TIMEOUT_MS": "60000",
+        # A recheck would shorten one hit, which could then round differently from the others.
+        "UCM_RECHECK_RATE": "0",
         "PYTHONUNBUFFERED": "1",
     }
 
