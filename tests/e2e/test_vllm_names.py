@@ -84,7 +84,9 @@ class TestAdapters:
 
         # The worker has dropped it for the other, so it downloads again in the middle of serving.
         hub.publish(models.lora(3))
-        assert lora.generate(ids, model="hub").cached_tokens == 0
+        refused = lora.generate(ids, model="hub")
+        assert refused.cached_tokens == 0
+        lora.log.expect_errors(f"load_failed request_id={refused.rid}")
         answers.add(self.assert_computed_then_restored(lora, ids, "hub"))
         assert len(answers) == 5
 

@@ -58,7 +58,9 @@ std::pair<uint64_t, uint64_t> Eraser::hide(std::span<const Selection> selections
   std::vector<Selection> by_tenant(selections.begin(), selections.end());
   std::ranges::sort(by_tenant, {}, &Selection::tenant);
   const auto of = [&](uint64_t tenant) {
-    return std::ranges::equal_range(by_tenant, tenant, {}, &Selection::tenant);
+    // Clang 14 cannot compile libstdc++'s std::ranges::equal_range.
+    return std::span(std::ranges::lower_bound(by_tenant, tenant, {}, &Selection::tenant),
+                     std::ranges::upper_bound(by_tenant, tenant, {}, &Selection::tenant));
   };
   const auto of_all = of(Selection::kAny);
   uint64_t hidden = 0, unknown = 0;
