@@ -19,6 +19,7 @@ orders_done = 0
 
 
 def register():
+    from vllm.distributed.device_communicators import shm_broadcast
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.engine.core import EngineCore
@@ -54,6 +55,8 @@ def register():
         connector.register_kv_caches = keep
         return connector
 
+    # On a busy machine an idle worker can miss its wake-up, and vLLM looks again only after 5 s.
+    shm_broadcast.SHM_READER_RECHECK_INTERVAL_MS = 50
     KVConnectorFactory.create_connector = keeping_tensors
     EngineCore.reset_prefix_cache = reset_and_obey
     Request.take_prefill_stats = keep_stats
