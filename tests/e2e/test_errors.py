@@ -168,5 +168,9 @@ def test_sigterm_closes_every_rank_after_its_offloads(tp1, new_server, folders, 
     assert "A HELD OFFLOAD WAS DRAINED" in server.log.text
     assert server.log.text.count("STORE CLOSED") == 2
     folders.lose_host_tier()
-    tp1.reopen(folders=folders)
-    assert_restored(tp1, tp1.generate(ids, 1), cold, "disk")
+    if "version" in layout:  # Pages never cross versions of the engine.
+        reader = new_server(folders=folders, version=layout["version"])
+    else:
+        reader = tp1
+        reader.reopen(folders=folders)
+    assert_restored(reader, reader.generate(ids, 1), cold, "disk")

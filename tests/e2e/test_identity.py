@@ -63,8 +63,12 @@ LATE = """
 @pytest.mark.long
 def test_the_same_weights_hit_if_ucm_is_imported_after_they_load(warm, new_server):
     folders, model, answer = warm
-    reply = new_server(model, folders=folders, switch="flags", script=LATE).generate(IDS)
+    server = new_server(model, folders=folders, switch="flags", script=LATE)
+    reply = server.generate(IDS)
     assert (reply.external_tokens, reply.output_ids) == (FULL, answer)
+    assert hits_twice(server, models.prompt(100, seed=2)) == (0, FULL)
+    opt_out = {"kv_transfer_params": {"ucm": {"store": False}}}
+    assert hits_twice(server, models.prompt(100, seed=3), **opt_out) == (0, 0)
 
 
 @pytest.mark.long

@@ -91,11 +91,11 @@ def test_the_flags_alone(new_server, version):
     assert_restored(server, server.generate(ids), on_device, "host")
 
 
-@pytest.mark.long
-def test_the_flags_without_the_plugin(new_server):
-    server = new_server(switch="absent", flags=linker_flags())
-    ids, on_device = store(server)
-    assert_restored(server, server.generate(ids), on_device, "host")
+@pytest.mark.parametrize("dp", [1, pytest.param(2, marks=pytest.mark.long)])
+def test_the_flags_without_the_plugin(new_server, dp):
+    server = new_server(switch="absent", flags=linker_flags(), dp=dp)
+    ids, on_device = store(server, dp_rank=0)
+    assert_restored(server, server.generate(ids, dp_rank=0), on_device, "host")
 
 
 def test_switch_unset_changes_nothing(new_server):

@@ -59,6 +59,14 @@ class _Activation:
         return activate, ()
 
 
+def brief_front_end(original: Original, sender: Any) -> dict[str, Any]:
+    """Loads ucm into a front end that has not run the plugin, and so would stamp no request.
+
+    That happens when a program names the linker in its arguments, without the switch.
+    """
+    return original(sender) | {"ucm": _Activation()}
+
+
 def brief_tokenizers(original: Original, briefing: tuple[Any, ...], name: str) -> Any:
     """Tokenizer workers of 0.5.23 load no plugin, but each unpickles this before it serves."""
     *arguments, scheduler_info = briefing
