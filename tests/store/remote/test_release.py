@@ -60,6 +60,8 @@ def test_they_hit_beside_plain_ones_and_all_hit_after_a_migration(remote, new_ho
 @with_remotes("file")
 @pytest.mark.parametrize("killed_at", [("seal_copy", 5), ("delete", 1), ("delete", 3)])
 def test_killing_a_migration_loses_nothing(remote, new_host, monkeypatch, killed_at):
+    if killed_at == ("delete", 3) and not remote.url.startswith("file"):
+        pytest.skip("only a folder lists so few objects in three batches")
     options = new_host(remote).options
     publish(new_host(remote), chain("sealed", 1))
     store_as_released(remote, new_host, KEYS, ANN)

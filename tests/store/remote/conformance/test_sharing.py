@@ -65,7 +65,7 @@ def test_what_is_there_is_not_sent_again(remote, new_host):
 def test_closing_drains_the_uploads(remote, new_host):
     with new_host(remote, drain_timeout_s=30) as store:
         put(store.shelf("ns", FORMAT), chain("a", 50))
-    assert len(remote.pages()) == 50
+    assert restore(new_host(remote).shelf("ns", FORMAT), chain("a", 50))[0].remote == 50
 
 
 @with_remotes("file", "s3")
