@@ -2,6 +2,14 @@ import pytest
 
 from ucm.config import SettingsError, read_settings
 from ucm.store import folders
+from ucm.units import GIB
+
+
+@pytest.fixture(autouse=True)
+def roomy_disk(request, monkeypatch):
+    """The defaults depend on free space. Only their own tests may see this machine's."""
+    if request.path.name != "test_tiers.py":
+        monkeypatch.setattr(folders, "usable_bytes", lambda *_: 4096 * GIB)
 
 
 @pytest.fixture

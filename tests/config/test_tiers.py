@@ -190,8 +190,9 @@ def test_15_percent_of_the_root_file_system_stay_free(
     monkeypatch.setattr(os, "statvfs", statvfs)
     monkeypatch.setattr(os, "fstatvfs", statvfs)
     assert read(UCM_DISK_PATH=str(tmp_path)).disk_size == room_mib * MIB // 2
-    (limit,) = folder_limits(open_folders([tmp_path], create=True))
-    assert (room_mib - 2) * MIB < limit <= room_mib * MIB
+    opened = open_folders([tmp_path], create=True)
+    assert (room_mib - 2) * MIB < folder_limits(opened, MIB + 1)[0] <= room_mib * MIB
+    assert 18 * MIB < folder_limits(opened, MIB)[0] <= 20 * MIB  # 1% is too little to matter
 
 
 def test_backups_are_told_to_leave_the_ssd_tier_out(read, tmp_path):
@@ -258,7 +259,8 @@ def test_an_unfit_default_folder_turns_the_tier_off(read, file_systems, tmp_path
     assert read(UCM_DISK_SIZE="0").warnings == ()
 
 
-def test_a_chosen_folder_may_be_in_a_container_layer(read, file_systems, tmp_path):
+def test_a_chosen_folder_may_be_in_a_container_layer(read, space, file_systems, tmp_path):
+    space(1000 * GIB, 800 * GIB)
     file_systems[tmp_path] = "overlay"
     assert read(UCM_DISK_PATH=str(tmp_path)).store_options().disk_paths == (tmp_path,)
 

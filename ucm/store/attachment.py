@@ -65,7 +65,7 @@ def open_folders(paths: Sequence[Path], *, create: bool) -> list[Folder]:
     return [folders[identity] for identity in sorted(folders)]
 
 
-def folder_limits(folders: Sequence[Folder]) -> list[int]:
+def folder_limits(folders: Sequence[Folder], cap_bytes: int) -> list[int]:
     """The bytes that each folder may grow to: what it holds, plus its share of the free space."""
     devices = [os.fstat(folder.fd).st_dev for folder in folders]
     # Files are measured before free space, so one that is made in between is not counted twice.
@@ -73,7 +73,7 @@ def folder_limits(folders: Sequence[Folder]) -> list[int]:
     for number, folder in enumerate(folders):
         status = os.fstatvfs(folder.fd)
         margin = min(status.f_blocks * status.f_frsize // 64, 256 << 20)
-        free = max(usable_bytes(status) - margin, 0) if status.f_blocks else 1 << 50
+        free = max(usable_bytes(status, cap_bytes) - margin, 0) if status.f_blocks else 1 << 50
         limits[number] += free // devices.count(devices[number])
     return limits
 

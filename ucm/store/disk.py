@@ -260,7 +260,7 @@ class DiskTier:
     def _fit_free_space(self, attachment: DiskAttachment) -> None:
         """Stops growth short of filling a file system, which the rest of the host needs too."""
         table = attachment.tier.table
-        table.limit_folders(limits := folder_limits(attachment.folders))
+        table.limit_folders(limits := folder_limits(attachment.folders, table.capacity_bytes))
         room_bytes = sum(limits)
         is_short = room_bytes < 0.9 * table.capacity_bytes
         if is_short and not self._is_short_of_space and table.owner == 0:

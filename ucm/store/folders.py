@@ -54,11 +54,14 @@ def file_system_type(path: Path) -> str:
     return found
 
 
-def usable_bytes(status: os.statvfs_result) -> int:
+def usable_bytes(status: os.statvfs_result, cap_bytes: int | None = None) -> int:
     """The free space, less 15% of the root file system: Kubernetes evicts pods when it has less.
 
     That file system is known by its size, since a container sees it as an overlay and as volumes.
+    A tier whose cap is at most 1% of it is exempt, so that a demo works on a nearly full laptop.
     """
+    if cap_bytes is not None and cap_bytes * 100 <= status.f_blocks * status.f_frsize:
+        return status.f_bavail * status.f_frsize
     root = os.statvfs("/")
     is_root = status.f_blocks * status.f_frsize == root.f_blocks * root.f_frsize
     return (
