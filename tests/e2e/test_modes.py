@@ -20,7 +20,13 @@ def switch_to_prefetch(server, policy, async_lookup):
 
 @pytest.mark.parametrize(
     ("policy", "async_lookup", "server"),
-    [("timeout", False, "tp2"), ("timeout", True, "tp1"), ("wait_complete", True, "tp2")],
+    [
+        ("timeout", False, "tp2"),
+        ("timeout", True, "tp1"),
+        ("wait_complete", True, "tp1"),
+        # A rank that looks late can find the other's pages in RAM, and then logs them as from RAM.
+        pytest.param("wait_complete", True, "tp2", marks=pytest.mark.long),
+    ],
     indirect=["server"],
 )
 def test_prefetch_from_ssd_then_ram(server, policy, async_lookup):

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import resource
 import shutil
 import subprocess
 from pathlib import Path
@@ -50,5 +51,8 @@ def test_fuzzing_the_stored_formats(tmp_path_factory, tmp_path, host, long_run):
     program = build(tmp_path_factory.mktemp("fuzz"), f"{CHECKED},fuzzer", "clang++", "fuzz.cpp")
     runs = 50_000 if long_run else 500
     options = [f"-runs={runs}", "-seed=1", "-max_len=256", "-len_control=0", "-timeout=60"]
+    # libFuzzer judges its peak memory, which on Linux can include that of the process that ran it.
+    own_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+    options += [f"-rss_limit_mb={max(2048, own_mb + 256)}", "-malloc_limit_mb=2048"]
     output = run([program, *options, f"-artifact_prefix={tmp_path}/"], FUZZ_FOLDER=str(host))
     assert f"Done {runs} runs" in output
