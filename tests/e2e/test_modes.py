@@ -23,9 +23,7 @@ def switch_to_prefetch(server, policy, async_lookup):
     [
         ("timeout", False, "tp2"),
         ("timeout", True, "tp1"),
-        ("wait_complete", True, "tp1"),
-        # A rank that looks late can find the other's pages in RAM, and then logs them as from RAM.
-        pytest.param("wait_complete", True, "tp2", marks=pytest.mark.long),
+        ("wait_complete", True, "tp2"),
     ],
     indirect=["server"],
 )

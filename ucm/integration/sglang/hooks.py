@@ -112,6 +112,7 @@ _EVERY_VERSION = (
     # Each step
     _linked(f"{_TREE}.check_hicache_events", "self", "step"),
     _linked(f"{_SCHEDULER}.run_batch", "self batch", "steps.run_batch"),
+    _linked(f"{_TREE}._all_reduce_attn_groups", "self tensor op", "stage.all_reduce"),
     _always(f"{_TREE}.take_events", "self", "events:take_events"),
     Patch(f"{_LINKERS}:UnifiedCacheLinker.finish_layer_wise_loading", "self counter_index"),
 
@@ -155,7 +156,6 @@ _EVERY_VERSION = (
     Patch(f"{_BATCHES}:_MambaRadixCacheV2TrackEntry", "track_mask track_position track_seqlen"),
     Patch(f"{_CACHE}.common:_req_radix_key", "tree_cache req token_ids max_prefix_len"),
     Patch(f"{_REQ}._compute_max_prefix_len", "self input_len"),
-    Patch(f"{_TREE}._all_reduce_attn_groups", "self tensor op"),
 
     # Captured rows
     _always(f"{_CAPTURERS}:BaseTopkCapturer.on_forward_end", "self", "captures:forward_ended"),

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+import mmap
 import os
+import secrets
 import signal
 import sys
+from array import array
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
 from sglang.srt.runtime_context import get_parallel
 
+from ucm.integration.patching import Original
 from ucm.integration.plugin import Refusal
+from ucm.integration.sglang._ballot import Ballot
 from ucm.ranks import Ranks
+
+_MIN = torch.distributed.ReduceOp.MIN
 
 
 def current_ranks() -> Ranks:
@@ -46,7 +54,8 @@ class Replica:
     """The ranks that share one radix tree.
 
     Its methods are collectives on SGLang's own CPU group: every rank must call them in the same
-    order, on the scheduler thread. With one rank they cost nothing.
+    order, on the scheduler thread. With one rank they cost nothing, and after `share_memory` the
+    votes of ranks on one host take microseconds.
 
     In a pipeline each stage has its own tree. `all_stages` joins them, which is safe only at
     start-up: later on, a stage that waits for the next one never sends it the batch it waits for.
@@ -58,9 +67,35 @@ class Replica:
             groups = [get_parallel().world_group.cpu_group]
         shared = [g for g in groups if g is not None and torch.distributed.get_world_size(g) > 1]
         self._group = shared[0] if shared else None
+        self._ballot: Ballot | None = None
         self.is_alone = self._group is None
         # Other trees then step in time with this one, and may be busy while this one is idle.
         self.paces_others = params.pp_size > 1 or get_parallel().attn_dp_size > 1
+
+    def share_memory(self) -> None:
+        """Lets the ranks vote without the network, if all of them can map one file."""
+        if self._group is None:
+            return
+        rank, ranks = self._group.rank(), self._group.size()
+        path = self.gather(f"/dev/shm/ucm-votes-{secrets.token_hex(16)}")[0]
+        size_bytes = Ballot.size_bytes(ranks)
+        memory = _map(path, size_bytes, os.O_CREAT | os.O_EXCL) if rank == 0 else None
+        try:
+            if self.gather(memory is not None)[0] and rank > 0:
+                memory = _map(path, size_bytes, 0)
+            if all(self.gather(memory is not None)) and memory is not None:
+                self._ballot = Ballot(memory, rank, ranks)
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+
+    def close(self) -> None:
+        self._ballot = None
+
+    def all_reduce(self, original: Original, tree: Any, tensor: torch.Tensor, op: Any) -> None:
+        """Around the tree's own votes: on a hit's length, a load's verdict and ended offloads."""
+        if self._ballot is None or op is not _MIN or not self._ballot.minimum(tensor.numpy()):
+            original(tree, tensor, op)
 
     def all_true(self, votes: Sequence[bool]) -> Sequence[bool]:
         """For each position, whether every rank said True."""
@@ -70,9 +105,10 @@ class Replica:
         """For each position, the least that any rank said."""
         if self._group is None:
             return votes
-        tensor = torch.tensor(votes, dtype=torch.int)
-        torch.distributed.all_reduce(tensor, torch.distributed.ReduceOp.MIN, self._group)
-        return tensor.tolist()
+        least = array("i", votes)
+        if self._ballot is None or not self._ballot.minimum(least):
+            torch.distributed.all_reduce(torch.asarray(least, dtype=torch.int), _MIN, self._group)
+        return least
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, in rank order. For start-up: it pickles."""
@@ -95,3 +131,13 @@ class Replica:
             # The DP controller would wait for this replica for ever. SGLang reports a crash alike.
             os.kill(os.getppid(), signal.SIGQUIT)
         raise SystemExit(1)
+
+
+def _map(path: str, size_bytes: int, flags: int) -> mmap.mmap | None:
+    """None on another host, in a container with a /dev/shm of its own, or if that is full."""
+    try:
+        with open(os.open(path, os.O_RDWR | os.O_NOFOLLOW | flags, 0o600), "rb") as file:
+            os.posix_fallocate(file.fileno(), 0, size_bytes)
+            return mmap.mmap(file.fileno(), size_bytes)
+    except OSError:
+        return None

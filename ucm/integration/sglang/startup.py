@@ -65,6 +65,7 @@ class Opened:
     pools: PoolSet
     identity: Identity
     replica: Replica
+    stage: Replica  # the ranks of this tree, which without a pipeline are the whole replica
     cache: Cache
     vote: Vote
     limit: LengthLimit | None
@@ -180,6 +181,8 @@ def open_all(
         identity.close()
         raise
     identity.before_weights_change = cache.leave_namespace
+    stage = replica if params.pp_size == 1 else Replica(params)
+    stage.share_memory()
     vote = _choose_vote(cache, replica)
     if not SGLANG.is_tested():
         cache.requests.recheck_first(FIRST_RECHECKS)
@@ -188,7 +191,8 @@ def open_all(
         logger.warning_once(limit.rule.notice)
     trace = open_trace(settings, ranks, params.page_size, server_args.model_path)
     _has_served = True
-    return Opened(pools, identity, replica, cache, vote, limit, Reports(cache, events, trace))
+    reports = Reports(cache, events, trace)
+    return Opened(pools, identity, replica, stage, cache, vote, limit, reports)
 
 
 def _check_engine(server_args: Any, replica: Replica) -> None:

@@ -10,7 +10,7 @@ What SGLang does not tell a linker arrives through the patches of `hooks.py`.
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -32,6 +32,22 @@ from ucm.logger import init_logger
 logger = init_logger(__name__)
 
 
+class _Lookup(Future[list[int]]):
+    """It is done at once, as the pages are in RAM, but it looks only when its result is taken.
+
+    SGLang takes that a step later, just before the ranks vote and load. So the hit stays pinned
+    from the vote to the load, and no rank looks after another has counted the pages as used.
+    """
+
+    def __init__(self, look: Callable[[], list[int]]) -> None:
+        super().__init__()
+        self._look = look
+        self.set_result([])
+
+    def result(self, timeout: float | None = None) -> list[int]:
+        return self._look()
+
+
 class UcmDirectLinker(UnifiedCacheLinker):
     is_ucm = True
 
@@ -51,7 +67,8 @@ class UcmDirectLinker(UnifiedCacheLinker):
         self._is_closed = False
         self.cache = cache
 
-        # The hooks call these five.
+        # The hooks call these six.
+        self.stage = opened.stage
         self.resume_points = ResumePoints(cache)
         self.admission = Admission(cache, pools, opened.vote, limit, self.resume_points, reports)
         self.offers = Offers(cache, pools, limit, reports)
@@ -93,10 +110,7 @@ class UcmDirectLinker(UnifiedCacheLinker):
     def submit_lookup(
         self, rid: str, transfers: Sequence[Any], peer_hint: str | None = None
     ) -> Future[list[int]]:
-        """The future is resolved at once, because the pages have been read in the background."""
-        future: Future[list[int]] = Future()
-        future.set_result(self.lookup(rid, transfers))
-        return future
+        return _Lookup(functools.partial(self.lookup, rid, transfers))
 
     def load(self, rid: str, transfers: Sequence[Any]) -> bool:
         request = self._prepare_load(rid, transfers)
@@ -165,3 +179,4 @@ class UcmDirectLinker(UnifiedCacheLinker):
         self._opened.pools.unbind_counter()
         self._opened.identity.close()
         self.cache.close()
+        self.stage.close()
