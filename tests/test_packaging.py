@@ -57,7 +57,7 @@ def test_the_wheel_is_portable_and_complete_and_links_no_framework(wheel, tmp_pa
     assert needed <= {Path(name).name for name in names}
     assert not [name for name in names if name.endswith(".pth")]
     extensions = list(tmp_path.rglob("*.so"))
-    assert len(extensions) == 3
+    assert len(extensions) == 4
     linked = subprocess.check_output(["ldd", *extensions], text=True)
     assert "libtorch" not in linked and "libcud" not in linked
 
