@@ -139,3 +139,12 @@ def test_pages_that_were_not_stored_are_shown_by_reason(host):
         store.shelf("one", FORMAT).reserve(offered).abort()
     assert host.json("status")["host"]["dropped"] == {"no_room": 5}
     assert "not written to the RAM tier: 5 no_room" in host.run("status").stdout
+
+
+def test_pages_that_never_reached_a_tier_are_shown_too(host, tmp_path):
+    host.variables |= {"UCM_REMOTE_URL": tmp_path.as_uri(), "UCM_SECRET": "none"}
+    with host.open() as store:
+        store.drops.add("host", "queue_full", 93)
+    assert host.json("status")["host"]["dropped"] == {"queue_full": 93}
+    assert host.json("status")["remote"]["dropped"] == {}
+    assert "not written to the RAM tier: 93 queue_full" in host.run("status").stdout

@@ -169,6 +169,4 @@ def test_every_metric_is_exported_and_the_remote_tier_too(server, tmp_path):
     wait_until(lambda: metric(server, "ucm:tier_written_bytes_total", tier="remote"), "uploads", 20)
     assert metric(server, "ucm:tier_healthy", tier="remote") == 1
     exported = set(re.findall(r"# TYPE (ucm:\w+)", server.get("/metrics").text))
-    after_trouble = {name for name, (_, labels, _) in METRICS.items() if "reason" in labels}
-    after_trouble.remove("misses_total")
-    assert exported == {PREFIX + name for name in METRICS.keys() - after_trouble}
+    assert exported == {PREFIX + name for name in METRICS}

@@ -54,7 +54,8 @@ import sys
 from ucm.store import TierStats
 from ucm.telemetry.metrics import RankMetrics
 metrics = RankMetrics({"dp_rank": 0, "attn_dp_rank": 0, "tp_rank": 0}, False, model_name="m")
-metrics.tiers({"host": TierStats(healthy=True), "remote": TierStats(healthy=sys.argv[1] == "well")})
+remote = TierStats(healthy=sys.argv[1] == "well")
+metrics.tiers({"host": TierStats(healthy=True), "remote": remote}, {})
 """
     env = os.environ | {"PROMETHEUS_MULTIPROC_DIR": str(tmp_path)}
     for state in ("sick", "well"):

@@ -89,7 +89,7 @@ class Context:
         self.settings = settings
         self.events = events
         self.store = Store(settings.store_options(), list(parts))
-        events.tenant_key = self.store.tenant_key
+        events.tenant_key, events.count_dropped = self.store.tenant_key, self.store.drops.add
         self.shelves = Shelves(self.store, parts, namespace)
         self.payoff = Payoff(events.page_size, whole_only=self.shelves.has_windows)
         self.copy_path, self.load_bytes_per_s = "", 0.0  # for the log

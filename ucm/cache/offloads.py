@@ -21,7 +21,7 @@ from ucm.cache.context import Shelves, unbroken_pages
 from ucm.cache.pools import PageRun
 from ucm.store import Label, Reservation, Shelf
 from ucm.telemetry.events import Events
-from ucm.telemetry.faults import report_fault
+from ucm.telemetry.faults import contained, report_fault
 from ucm.transfer import Copier, Fence, Move
 from ucm.workers import Workers
 
@@ -38,6 +38,7 @@ class Offload:
 
     is_stored: bool | None = None  # None until it has ended
     is_abandoned: bool = False
+    runs: Sequence[PageRun] = ()  # until it has ended
 
 
 class _AbandonedError(Exception):
@@ -73,7 +74,7 @@ class Offloads:
             return self._start(runs, label)
         except Exception as error:
             report_fault("an offload", error)
-            return self._drop("error")
+            return self._drop("error", runs)
 
     def run_after(self, work: Callable[[], None]) -> None:
         """Runs `work` on the worker, once the jobs submitted so far have been stored."""
@@ -87,7 +88,7 @@ class Offloads:
         if jobs and time.monotonic() - self._moved_at >= STALL_S:
             for job in jobs:
                 job.is_abandoned, job.is_stored = True, False
-                self._events.offload_dropped("stalled")
+                self._drop("stalled", job.runs)
             jobs.clear()
 
     def drain(self) -> None:
@@ -109,15 +110,15 @@ class Offloads:
     def _start(self, runs: Sequence[PageRun], label: Label) -> Offload:
         shelves = self._shelves.by_pool()
         if not shelves:
-            return self._drop("suspended")
+            return self._drop("suspended", runs)
         if not runs:
-            return self._drop("error")
+            return self._drop("error", runs)
         self.poll()
         if len(self._jobs) >= MAX_QUEUED_JOBS:
-            return self._drop("queue_full")
+            return self._drop("queue_full", runs)
         fence = self._copier.fence([run.slots for run in runs])
         runs = [replace(run, slots=slots) for run, slots in zip(runs, fence.indices, strict=True)]
-        job, now = Offload(), time.monotonic()
+        job, now = Offload(runs=runs), time.monotonic()
         if not self._jobs:
             self._moved_at = now
         self._copying.run(
@@ -126,9 +127,18 @@ class Offloads:
         self._jobs.append(job)
         return job
 
-    def _drop(self, reason: str) -> Offload:
-        self._events.offload_dropped(reason)
+    def _drop(self, reason: str, runs: Sequence[PageRun]) -> Offload:
+        self._events.offload_dropped(reason, self._missing_pages(runs))
         return Offload(is_stored=False)
+
+    @contained("counting dropped pages", 0)
+    def _missing_pages(self, runs: Sequence[PageRun]) -> int:
+        """A job may have been stored in part, and engines offer stored pages again."""
+        shelves, missing = self._shelves.by_pool(), 0
+        for run in runs:
+            stored = unbroken_pages(shelves[run.pool.name], run.keys) if shelves else 0
+            missing = max(missing, len(run.keys) - stored)
+        return missing
 
     def _run_job(
         self,
@@ -150,10 +160,10 @@ class Offloads:
             pass
         except Exception as error:
             report_fault("an offload", error)
-            self._events.offload_dropped("error")
+            self._drop("error", runs)
         finally:
             if not job.is_abandoned:
-                self._moved_at, job.is_stored = time.monotonic(), is_stored
+                self._moved_at, job.is_stored, job.runs = time.monotonic(), is_stored, ()
 
     def _write(
         self,

@@ -52,8 +52,10 @@ def command(fleet: bool, as_json: bool) -> None:
             | {"failed_recheck": bool(info.doubts.at)}
             for info in store.namespaces
         ]
-        more = {"remote": far and asdict(far), "speeds": [asdict(each) for each in measured]}
-        common.print_json(asdict(store) | {"namespaces": namespaces} | more)
+        shown = asdict(store) | {"namespaces": namespaces}
+        unsent = {"dropped": shown.pop("remote_dropped")}
+        shown["remote"] = far and asdict(far) | unsent
+        common.print_json(shown | {"speeds": [asdict(each) for each in measured]})
         return
     console = common.console()
     _print_tiers(console, store, far)
@@ -131,9 +133,10 @@ def _print_tiers(
     else:
         table.add_row("remote", *[""] * 4, Text("unreachable", style="red"), far.url)
     console.print(table)
-    for name, tier in (("RAM", store.host), ("SSD", store.disk)):
-        if tier.dropped:
-            reasons = ", ".join(f"{pages:,} {reason}" for reason, pages in tier.dropped.items())
+    unwritten = {"RAM": store.host.dropped, "SSD": store.disk.dropped}
+    for name, dropped in (unwritten | {"remote": store.remote_dropped}).items():
+        if dropped:
+            reasons = ", ".join(f"{pages:,} {reason}" for reason, pages in dropped.items())
             console.print(f"\nPages that were not written to the {name} tier: {reasons}.")
     if store.host.waiting_bytes is not None:
         console.print(

@@ -22,6 +22,7 @@ from concurrent.futures import Future
 from ucm.logger import init_logger
 from ucm.store import _core, namespaces
 from ucm.store.attachment import DiskAttachment, folder_limits, open_folders
+from ucm.store.drops import Drops
 from ucm.store.erasing import POLL_S, Applier
 from ucm.store.folders import share_host_key
 from ucm.store.journal import Entries, Journal
@@ -41,13 +42,6 @@ _COUNTERS = (
     "ignored_keeps",
 )
 _ERASING_S = 0.5  # of each round of upkeep
-_DROP_WARNING_INTERVAL_S = 60.0
-# The other reasons need no warning: the user asked for them, or the tier has said that it is off.
-_DROP_CAUSES = {
-    "too_slow": "new pages arrive faster than the SSD takes them",
-    "no_room": "every page that they could replace is in use or kept",
-    "killed": "the process that had queued them was killed",
-}
 
 
 class DiskTier:
@@ -58,6 +52,7 @@ class DiskTier:
         local: _core.LocalTiers,
         host: _core.HostTier,
         journal: Journal,
+        drops: Drops,
         options: StoreOptions,
         formats: Sequence[PageFormat],
     ) -> None:
@@ -74,7 +69,7 @@ class DiskTier:
         self._notes_changed = self._is_short_of_space = False
         self._corrupt_reads = 0
         self._seemed_stalled = False
-        self._next_drop_warning_at = 0.0
+        self._drops = drops
         self._earlier: Counter[str] = Counter()
         self._stop = threading.Event()
         started: Future[None] = Future()
@@ -104,8 +99,7 @@ class DiskTier:
         if seems_stalled and self._seemed_stalled:
             tier.switch_off(errno.ETIMEDOUT)
         self._seemed_stalled = seems_stalled
-        if time.monotonic() >= self._next_drop_warning_at:
-            self._warn_of_drops(tier.table)
+        self._drops.collect("disk", tier.table)
         if not tier.writes_on:
             self._local.drop_queued_writes()
             self._report_error(tier)
@@ -211,7 +205,7 @@ class DiskTier:
         while not self._local.flush(1.0):
             pass  # keep the folders while a write is stalled; `close` does not wait for that
         self._local.set_disk(None)
-        self._warn_of_drops(attachment.tier.table)
+        self._drops.collect("disk", attachment.tier.table, is_last=True)
         numbers = attachment.tier.table.numbers()
         self.core = None
         self._earlier.update({name: numbers[name] for name in _COUNTERS})
@@ -281,21 +275,6 @@ class DiskTier:
             in_use = set(self._attachment.tier.table.usage())
             for folder in folders:
                 namespaces.prune(folder, in_use)
-
-    def _warn_of_drops(self, table: _core.Table) -> None:
-        """Reports the pages that did not reach the SSD, unless another process has."""
-        for reason, pages in table.take_unreported().items():
-            if reason == "budget":  # A busy host is always at its budget.
-                logger.warning_once(
-                    "Some pages are not written to the SSD tier, because they come faster than "
-                    "UCM_DISK_WRITE_BUDGET allows. Those that are hit go first (reason=budget)"
-                )
-            elif reason in _DROP_CAUSES:
-                self._next_drop_warning_at = time.monotonic() + _DROP_WARNING_INTERVAL_S
-                logger.warning(
-                    "%d pages were not written to the SSD tier, because %s (reason=%s)",
-                    *(pages, _DROP_CAUSES[reason], reason),
-                )
 
     def _report_error(self, tier: _core.DiskTier) -> None:
         with self._health.changed:

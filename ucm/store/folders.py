@@ -194,6 +194,14 @@ class Folder:
         self.close()
 
 
+def index_inode(folder: Folder) -> int | None:
+    """It tells a RAM tier from the next one in the same folder."""
+    try:
+        return os.stat(INDEX, dir_fd=folder.fd).st_ino
+    except OSError:
+        return None
+
+
 @contextlib.contextmanager
 def locked(folder: Folder, name: str = "guard") -> Iterator[None]:
     """Keeps other processes out while a tier is made, resized or removed."""

@@ -14,9 +14,10 @@ from typing import Self
 from ucm.logger import init_logger
 from ucm.store import _core, namespaces
 from ucm.store.disk import DiskTier
+from ucm.store.drops import Drops
 from ucm.store.erasing import Applier
 from ucm.store.fetch import Plan, Query, Reach, Staging
-from ucm.store.folders import INDEX, PAGES, Folder, file_system_type, share_host_key
+from ucm.store.folders import PAGES, Folder, file_system_type, index_inode, share_host_key
 from ucm.store.host import open_host
 from ucm.store.journal import Journal
 from ucm.store.labels import NO_LABEL, Label, tenant_key
@@ -71,8 +72,9 @@ class Store:
         self._local: _core.LocalTiers | None = _core.LocalTiers(self._host, options.io_threads)
         self.pin_budget = _core.PinBudget(self._host)
         self.journal = Journal(self._folder)
+        self.drops = Drops(self._folder, self._host.table.owner)
         self._map_memory()
-        self._own_index_inode = self._index_inode()
+        self._own_index_inode = index_inode(self._folder)
         self._watcher.start()
         atexit.register(self.close)
         try:
@@ -109,7 +111,9 @@ class Store:
                     format_size(options.disk_size),
                     format_size(largest),
                 )
-            self._disk = DiskTier(self.local, self._host, self.journal, options, formats)
+            self._disk = DiskTier(
+                self.local, self._host, self.journal, self.drops, options, formats
+            )
         with os_errors_explained():
             share_host_key(self._folder, [])
         if options.remote_url:
@@ -264,10 +268,11 @@ class Store:
         # The remote tier goes first, because the pages that it reads are queued for the SSD.
         for tier in reversed(self._lower().values()):
             tier.close(max(deadline - time.monotonic(), _STOP_TIMEOUT_S))
+        self._report_drops(is_last=True)
         self._erase()
         self.pin_budget.close()
         self._local = self._disk = self.remote = None
-        del self.memory, self._host, self._folder, self.journal
+        del self.memory, self._host, self._folder, self.journal, self.drops
 
     def _lower(self) -> dict[str, DiskTier | RemoteTier]:
         tiers = {"disk": self._disk, "remote": self.remote}
@@ -296,7 +301,7 @@ class Store:
                 applier.catch_up(self._host)
             except (OSError, StoreError) as error:
                 logger.warning_limit("A deletion could not be recorded as applied: %s", error)
-            if self.is_tmpfs and self._index_inode() != self._own_index_inode:
+            if self.is_tmpfs and index_inode(self._folder) != self._own_index_inode:
                 logger.warning_once(
                     "The RAM tier in %s was deleted. This process keeps its cache, but cannot "
                     "share it with new ones until it is restarted. If a logout did this, run "
@@ -305,6 +310,7 @@ class Store:
                 )
             if self._disk:
                 self._disk.watch()
+            self._report_drops()
             lock_timeouts = self._report_lock_timeouts(lock_timeouts)
             self._erase()
 
@@ -319,11 +325,11 @@ class Store:
             )
         return count
 
-    def _index_inode(self) -> int | None:
-        try:
-            return os.stat(INDEX, dir_fd=self._folder.fd).st_ino
-        except OSError:
-            return None
+    def _report_drops(self, is_last: bool = False) -> None:
+        self.drops.collect("host", self._host.table)
+        if self.remote:
+            self.drops.collect_unsent(self.remote.link.counted("dropped_writes"))
+        self.drops.report(is_last)
 
     def _erase(self) -> None:
         with contextlib.suppress(TimeoutError):  # a stopped process has the index locked

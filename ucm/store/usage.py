@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field
 from pathlib import Path
 
-from ucm.store import _core, namespaces, upgrade
+from ucm.store import _core, drops, namespaces, upgrade
 from ucm.store.attachment import has_other_index, open_folders
 from ucm.store.folders import LEDGER_PREFIX, PAGE_VERSION, Folder, note_number, private_root
 from ucm.store.host import attach_host, existing_folder
@@ -62,6 +62,7 @@ class StoreStatus:
     namespaces: list[NamespaceInfo]
     other_formats: list[Path]  # stores of other versions, which this one leaves alone
     tenants: list[TenantUsage] = field(default_factory=list)
+    remote_dropped: dict[str, int] = field(default_factory=dict)  # this host's unsent pages
 
 
 def status(options: StoreOptions) -> StoreStatus:
@@ -73,7 +74,8 @@ def status(options: StoreOptions) -> StoreStatus:
         everywhere = [*filter(None, [host_folder]), *folders]
         found = namespaces.survey(everywhere, host_usage.namespaces, disk_usage.namespaces)
         tenants = _largest_tenants(host_usage, disk_usage, tenant_key(options.secret, everywhere))
-        return StoreStatus(host, disk, found, _other_formats(options, everywhere), tenants)
+        unsent = drops.noted(host_folder, "remote") if host_folder else {}
+        return StoreStatus(host, disk, found, _other_formats(options, everywhere), tenants, unsent)
 
 
 def tier_folders(options: StoreOptions) -> list[Folder]:
@@ -167,7 +169,7 @@ def _host_status(options: StoreOptions, folder: Folder | None) -> tuple[TierStat
     if wanted is None and not options.host_size_is_default:
         wanted = options.host_size
     waiting = None if wanted == capacity else wanted
-    dropped = host.table.dropped()
+    dropped = host.table.dropped() | drops.noted(folder, "host")
     tier = TierStatus(paths, True, capacity, used, pages, pinned, processes, True, waiting, dropped)
     return tier, host.table.full_usage()
 

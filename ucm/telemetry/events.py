@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import logging
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from ucm.logger import escape, init_logger, quick_info
@@ -50,6 +50,7 @@ class Events:
         self.page_size = page_size
         self.metrics = metrics
         self.tenant_key = secrets.token_bytes(32)  # until a store has a lasting one
+        self.count_dropped: Callable[[str, str, int], None] = lambda *_: None  # likewise
         self._unreported = unreported
         self._ranks = " ".join(f"{name}={rank}" for name, rank in ranks.labels().items())
 
@@ -160,7 +161,9 @@ class Events:
             self.metrics.offloaded(size_bytes)
 
     @contained("logging", None)
-    def offload_dropped(self, reason: str) -> None:
+    def offload_dropped(self, reason: str, pages: int = 0) -> None:
+        """`pages` are those that were lost before the RAM tier could count them."""
+        self.count_dropped("host", reason, pages)
         if reason != "suspended":  # [CacheIdentity] has said so, and why
             logger.warning_limit("[CacheOffload] dropped reason=%s %s", reason, self._ranks)
         if self.metrics is not None:

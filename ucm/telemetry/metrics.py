@@ -10,10 +10,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from ucm.store import TierStats
+from ucm.store import Outcome, TierStats, drops
+from ucm.store.tiers import reason_of
 
 PREFIX = "ucm:"
 TIERS = ("host", "disk", "remote")
@@ -21,6 +21,17 @@ MISS_REASONS = (
     *("complete", "new", "evicted", "expired"),
     *("slower", "timeout", "tier_error", "uncacheable", "recheck"),
 )
+
+_RANK_REASONS = {
+    "load_failures_total": (
+        *("audit_mismatch", "pages_lost", "batch_failed", "copy_error", "closed"),
+        *("bad_index", "bad_offset", "bad_shape", "bad_pool"),
+    ),
+    "stage_shortened_total": sorted(
+        {reason_of(each) for each in Outcome if each not in (Outcome.PENDING, Outcome.WHOLE)}
+    ),
+    "offloads_dropped_total": ("no_room", "queue_full", "stalled", "error", "suspended"),
+}
 
 _REPLICA = ("dp_rank", "attn_dp_rank")
 _RANK = (*_REPLICA, "tp_rank")
@@ -57,6 +68,7 @@ METRICS: dict[str, tuple[str, tuple[str, ...], str]] = {
     "tier_evictions_total": ("counter", _TIER, "Pages that this server evicted."),
     "tier_errors_total": ("counter", _TIER, "Failed reads and writes, and bad checksums."),
     "tier_dropped_writes_total": ("counter", _TIER, "Pages that were not written to the tier."),
+    "dropped_pages_total": ("counter", (*_TIER, "reason"), "Pages not stored, by their cause."),
     "tier_kept_bytes": ("gauge", _TIER, "Bytes of pages that requests asked to keep."),
     "tier_ignored_keeps_total": ("counter", _TIER, "Pages not kept, as the share was full."),
     "tier_read_bytes_total": ("counter", _TIER, "Bytes that this server read from the tier."),
@@ -105,11 +117,13 @@ class RankMetrics:
         self._model_name = model_name
         self._ranks = ranks
         self._series: dict[tuple[str, ...], Any] = {}
-        self._tier_totals: dict[tuple[str, str], int] = {}
+        self._totals: dict[tuple[str, ...], int] = {}
         # A series that starts at zero lets rate() see its first event.
         for name, (_, labels, _) in METRICS.items():
             if labels == _RANK or (is_designated and labels == _REPLICA):
                 self._get(name)
+            for reason in _RANK_REASONS.get(name, ()):
+                self._get(name, reason)
         for tier in TIERS if is_designated else ():
             self._get("load_tokens_total", tier)
         for reason in MISS_REASONS if is_designated else ():
@@ -163,16 +177,20 @@ class RankMetrics:
         self._get("rechecks_total").inc()
         self._get("recheck_mismatches_total").inc(int(not is_equal))
 
-    def tiers(self, stats: Mapping[str, TierStats]) -> None:
-        """Publish `Store.stats()`, whose counters run from the opening of one store."""
+    def tiers(self, stats: Mapping[str, TierStats], dropped: Mapping[tuple[str, str], int]) -> None:
+        """Publishes a store's figures, whose counters run from its opening."""
         for tier, tier_stats in stats.items():
             for field in _TIER_GAUGES:
                 self._get(f"tier_{field}", tier).set(getattr(tier_stats, field))
             for field in _TIER_COUNTERS:
-                total = getattr(tier_stats, field)
-                increase = total - self._tier_totals.get((tier, field), 0)
-                self._get(f"tier_{field}_total", tier).inc(max(0, increase))
-                self._tier_totals[tier, field] = total
+                self._raise_to(getattr(tier_stats, field), f"tier_{field}_total", tier)
+            for reason in drops.REASONS[tier]:
+                self._raise_to(dropped.get((tier, reason), 0), "dropped_pages_total", tier, reason)
+
+    def _raise_to(self, total: int, *series: str) -> None:
+        if total != self._totals.get(series):
+            self._get(*series).inc(max(0, total - self._totals.get(series, 0)))
+            self._totals[series] = total
 
     def _get(self, name: str, *last_labels: str) -> Any:
         series = self._series.get((name, *last_labels))

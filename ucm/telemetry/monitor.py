@@ -58,7 +58,7 @@ class Monitor:
     def _refresh(self) -> None:
         namespace, ranks, speeds = self._namespace(), self._ranks, self._tokens_per_s()
         if self._metrics is not None:
-            self._metrics.tiers(self._store.stats())
+            self._metrics.tiers(self._store.stats(), self._store.drops.totals())
             self._metrics.speeds(*speeds)
         if namespace is not None and ranks.is_first_in_replica_on_host:
             name = namespace.served_name or namespace.model

@@ -54,7 +54,7 @@ def test_queued_writes_hold_half_of_ram_and_tails_are_dropped(preloaded, open_st
     missing = sum(here.count(False) for here in found)
     assert admin.status(store.options).disk.dropped == {"too_slow": missing}
     store.close()
-    assert "faster than the SSD takes them" in capsys.readouterr().out
+    assert "[CacheDrop] tier=disk reason=too_slow" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("index", ["index", "disk-*.index"])

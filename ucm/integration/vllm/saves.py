@@ -182,7 +182,7 @@ class Saves:
         if not runs or not self._may_store(ticket):
             return
         if self._is_behind:
-            return self._events.offload_dropped("queue_full")
+            return self._events.offload_dropped("queue_full", max(len(run.keys) for run in runs))
         ids = dict.fromkeys(block for run in runs for block in run.blocks)
         number, blocks = next(self._numbers), [self._pool.blocks[block] for block in ids]
         self._pool.touch(blocks)
