@@ -186,7 +186,7 @@ class DiskTransfer:
     def expire(self) -> None:
         self._is_expired = True
         for job in self._jobs:
-            job.cancel(True)
+            job.cancel(True, self.wanted_pages)
 
     def release(self) -> None:
         for job in self._jobs:

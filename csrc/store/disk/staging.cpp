@@ -9,8 +9,9 @@ struct Staging::Job {
   struct Read {
     Key key;
     bool has_life;  // a page is never read without the label that it has on the SSD
-    uint32_t id, first, count;
+    uint32_t page, id, first, count;
   };
+  enum Phase : uint8_t { kQueued, kTaken, kEnded };
 
   Job(std::shared_ptr<HostTier> host_tier, std::shared_ptr<DiskTier> disk_tier, Pages pages)
       : host(std::move(host_tier)),
@@ -27,7 +28,8 @@ struct Staging::Job {
   bool planned = false;
   Reservation reservation;
   std::vector<Read> reads;
-  std::unique_ptr<std::atomic<bool>[]> ended;
+  std::unique_ptr<std::atomic<Phase>[]> phases;
+  size_t cancelled = 0;  // how many leading pages are no longer wanted
 
   std::atomic<size_t> next{0};
   std::atomic<size_t> outstanding{1};  // the reads, and planning until it has ended
@@ -58,7 +60,7 @@ struct Staging::Job {
   }
 
   // Claims slots for what RAM lacks. Returns the number of reads.
-  size_t plan(size_t threads) {
+  size_t plan(size_t threads, bool from_back) {
     std::lock_guard guard(mutex);
     if (std::exchange(planned, true)) return 0;
     const std::vector<bool> is_on_disk = inherit_lives();
@@ -68,7 +70,8 @@ struct Staging::Job {
     for (const uint64_t parts : reservation.claims) parts_left += std::popcount(parts);
     if (disk) disk->table.load().awaited += parts_left * stride;
     const Pins& pins = reservation.pins;
-    for (size_t page = 0; page < reservation.held; ++page) {
+    for (uint32_t turn = 0; turn < reservation.held; ++turn) {
+      const uint32_t page = from_back ? reservation.held - 1 - turn : turn;
       for (uint64_t parts = std::exchange(reservation.claims[page], 0); parts != 0;) {
         const uint32_t first = std::countr_zero(parts);
         // Reads of about 4 MiB are efficient, and still let the first pages arrive first. The last
@@ -80,12 +83,33 @@ struct Staging::Job {
         parts_left -= count;
         parts &= ~bit_run(first, count);
         host->table.pin_again(pins.ids[page]);
-        reads.push_back({pins.pages.keys[page], is_on_disk[page], pins.ids[page], first, count});
+        reads.push_back(
+            {pins.pages.keys[page], is_on_disk[page], page, pins.ids[page], first, count});
       }
     }
-    ended = std::make_unique<std::atomic<bool>[]>(reads.size());
-    if ((outstanding = reads.size()) == 0) finished.notify_all();
+    phases = std::make_unique<std::atomic<Phase>[]>(reads.size());
+    outstanding = reads.size();
+    drop_cancelled();
     return reads.size();
+  }
+
+  // Each read is taken once, to be made or to be dropped.
+  bool try_take(size_t index) {
+    Phase queued = kQueued;
+    return phases[index].compare_exchange_strong(queued, kTaken);
+  }
+
+  // The caller holds the mutex.
+  void drop_cancelled() {
+    std::vector<uint32_t> ids;
+    for (size_t index = 0; index < reads.size(); ++index) {
+      if (reads[index].page >= cancelled || !try_take(index)) continue;
+      end(index, false);
+      ids.push_back(reads[index].id);
+    }
+    discard_empty(host->table, ids);
+    host->table.unpin(ids);
+    if ((outstanding -= ids.size()) == 0) finished.notify_all();
   }
 
   void end(size_t index, bool sound) {
@@ -93,11 +117,12 @@ struct Staging::Job {
     const uint64_t parts = bit_run(read.first, read.count);
     host->table.settle(read.id, parts, sound ? parts : 0);
     if (disk) disk->table.load().awaited -= read.count * kind.shape.stride();
-    ended[index] = true;
+    phases[index] = kEnded;
   }
 
   void run() {
     for (size_t index; (index = next++) < reads.size();) {
+      if (!try_take(index)) continue;
       const Read& read = reads[index];
       Outcome result = disk ? Outcome::kEvicted : Outcome::kIoError;
       if (read.has_life)
@@ -115,10 +140,10 @@ struct Staging::Job {
 };
 
 Staging::Staging(std::shared_ptr<HostTier> host, std::shared_ptr<DiskTier> disk,
-                 std::shared_ptr<Workers> readers, Pages pages)
+                 std::shared_ptr<Workers> readers, Pages pages, bool from_back)
     : job_(std::make_shared<Job>(std::move(host), std::move(disk), std::move(pages))) {
-  const auto start = [job = job_, readers] {
-    const size_t reads = job->plan(readers->threads());
+  const auto start = [job = job_, readers, from_back] {
+    const size_t reads = job->plan(readers->threads(), from_back);
     for (size_t i = 1; i < std::min(reads, readers->threads()); ++i) {
       readers->submit([job] { job->run(); });
     }
@@ -126,7 +151,7 @@ Staging::Staging(std::shared_ptr<HostTier> host, std::shared_ptr<DiskTier> disk,
   };
   if (readers->submit(start)) return;
   job_->note(Outcome::kIoError);
-  cancel(false);
+  cancel(false, SIZE_MAX);
 }
 
 bool Staging::done() {
@@ -159,30 +184,25 @@ Outcome Staging::outcome() const { return job_->outcome; }
 
 int64_t Staging::ended_ns() const { return job_->ended_ns; }
 
-void Staging::cancel(bool stalled) {
-  if (std::lock_guard guard(job_->mutex); !std::exchange(job_->planned, true))
+void Staging::cancel(bool stalled, size_t pages) {
+  std::lock_guard guard(job_->mutex);
+  ready_ = std::max(ready_, pages);
+  job_->cancelled = std::max(job_->cancelled, pages);
+  if (pages >= job_->reservation.claims.size() && !std::exchange(job_->planned, true))
     job_->outstanding = 0;
-  Table& table = job_->host->table;
-  const size_t count = job_->reads.size();
-  const size_t started = std::min(job_->next.exchange(count), count);
-  std::vector<uint32_t> ids;
-  for (size_t index = started; index < count; ++index) {
-    job_->end(index, false);
-    ids.push_back(job_->reads[index].id);
-  }
-  discard_empty(table, ids);
-  table.unpin(ids);
-  job_->outstanding -= ids.size();
+  job_->drop_cancelled();
   if (!stalled || released_ || job_->outstanding == 0) return;
+  Table& table = job_->host->table;
   const Table::Lock lock(table);
-  for (size_t index = 0; lock && index < started; ++index) {
-    if (!job_->ended[index]) table.index.discard(job_->reads[index].id);
+  for (size_t index = 0; lock && index < job_->reads.size(); ++index) {
+    const Job::Read& read = job_->reads[index];
+    if (read.page < pages && job_->phases[index] == Job::kTaken) table.index.discard(read.id);
   }
 }
 
 void Staging::release() {
   if (std::exchange(released_, true)) return;
-  cancel(false);
+  cancel(false, SIZE_MAX);
   job_->reservation.abort();
 }
 

@@ -10,7 +10,7 @@ class Staging {
  public:
   // Only wakes a reading thread. That thread also makes the room, since evicting takes time.
   Staging(std::shared_ptr<HostTier> host, std::shared_ptr<DiskTier> disk,
-          std::shared_ptr<Workers> readers, Pages pages);
+          std::shared_ptr<Workers> readers, Pages pages, bool from_back = false);
   Staging(const Staging&) = delete;
   ~Staging() { release(); }
 
@@ -21,15 +21,15 @@ class Staging {
   Outcome outcome() const;
   // When the latest of this job's own reads ended, on the monotonic clock, or 0.
   int64_t ended_ns() const;
-  // Stops reading. Slots with a read under way stay owned until it returns; `stalled` also hides
-  // them, so that the recomputed pages can be stored elsewhere.
-  void cancel(bool stalled);
+  // Stops reading the first `pages`. Slots with a read under way stay owned until it returns;
+  // `stalled` also hides them, so that the recomputed pages can be stored elsewhere.
+  void cancel(bool stalled, size_t pages);
   void release();
 
  private:
   struct Job;
   std::shared_ptr<Job> job_;
-  size_t ready_ = 0;  // leading pages known to be whole
+  size_t ready_ = 0;  // leading pages known to be whole, or cancelled
   bool released_ = false;
 };
 

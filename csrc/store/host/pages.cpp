@@ -47,6 +47,10 @@ void Pins::mark_used(bool is_hit) {
     table.entry(id).origin = Tier::kHost;
     if (!std::exchange(table.entry(id).counted, false)) table.policy.use(id);
   }
+  // Pages that were read from the back entered before their parents. This order keeps it cheap.
+  for (size_t i = ids.size(); pages.shelf.chained && i-- > 1;) {
+    if (ids[i] != kNone && ids[i - 1] != kNone) table.policy.adopt(ids[i], ids[i - 1]);
+  }
 }
 
 void Pins::keep(size_t begin, size_t end) {

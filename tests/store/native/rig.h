@@ -87,7 +87,7 @@ inline size_t get(LocalTiers& local, const Pages& pages, bool compare = true) {
   const auto staging = local.stage(pages);
   for (const int64_t until = now_ns() + 20 * kMillisecond; !staging->done(); ::usleep(20)) {
     if (now_ns() < until) continue;
-    staging->cancel(true);
+    staging->cancel(true, SIZE_MAX);
     break;
   }
   Pins pins = Pins::lookup(local.host, pages, true);
