@@ -42,9 +42,10 @@ size_t Policy::bytes(uint32_t entries) {
   return ghosts_offset(entries) + in_lines(ghosts * sizeof(Ghost));
 }
 
-Policy::Policy(void* memory, uint32_t entries)
+Policy::Policy(void* memory, uint32_t entries, uint32_t* child_hints)
     : state_(static_cast<State*>(memory)),
       nodes_(reinterpret_cast<Node*>(state_ + 1)),
+      child_hints_(child_hints),
       entries_(entries) {}
 
 void Policy::admit(uint32_t id, const Offer& offer) {
@@ -126,6 +127,12 @@ uint32_t Policy::parent(uint32_t id) const {
   const bool linked =
       resident(node.parent) && nodes_[node.parent].generation == node.parent_generation;
   return linked ? uint32_t{node.parent} : kNone;
+}
+
+uint32_t Policy::children(uint32_t id) const { return resident(id) ? nodes_[id].children : 0; }
+
+uint32_t Policy::newest_child(uint32_t id) const {
+  return child_hints_ && resident(id) && parent(child_hints_[id]) == id ? child_hints_[id] : kNone;
 }
 
 bool Policy::resident(uint32_t id) const {
@@ -216,6 +223,7 @@ void Policy::link_parent(uint32_t id, uint32_t parent) {
   nodes_[id].parent = parent;
   nodes_[id].parent_generation = above.generation;
   ++above.children;
+  if (child_hints_) child_hints_[parent] = id;
   end_tip(parent);
 }
 

@@ -28,8 +28,9 @@ class Policy {
   // Bytes of state for `entries` ids, history included: a constant plus at most 63 an id.
   static size_t bytes(uint32_t entries);
 
-  // All-zero memory, aligned to 64, is an empty policy.
-  Policy(void* memory, uint32_t entries);
+  // All-zero memory, aligned to 64, is an empty policy. Only `newest_child` needs `child_hints`,
+  // which has a word for each id. A hint is checked before it is believed, so it may hold anything.
+  Policy(void* memory, uint32_t entries, uint32_t* child_hints = nullptr);
 
   // A page that is not resident. The policy adds what it remembers of `key_hash`.
   struct Offer {
@@ -71,6 +72,12 @@ class Policy {
 
   // The resident parent, or kNone.
   uint32_t parent(uint32_t id) const;
+
+  // How many resident pages have this one as their parent.
+  uint32_t children(uint32_t id) const;
+
+  // The page that got this parent last, or kNone if that has left.
+  uint32_t newest_child(uint32_t id) const;
 
   // Repairs the state after a process died inside any call, this one included. Afterwards exactly
   // the ids for which `size_class_of` is not kNone are resident.
@@ -118,6 +125,7 @@ class Policy {
 
   eviction::State* state_;
   eviction::Node* nodes_;
+  uint32_t* child_hints_;
   uint32_t entries_;
 };
 

@@ -45,6 +45,7 @@ void Policy::rebuild_links() {
       if (above != kNone && nodes_[above].older == start) above = kNone;
       if (above != kNone) ++nodes_[above].children;
       nodes_[id].parent = above;
+      if (above != kNone && child_hints_ && newest_child(above) == kNone) child_hints_[above] = id;
       id = above;
     }
   }

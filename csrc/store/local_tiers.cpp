@@ -7,6 +7,25 @@ namespace {
 
 void pause_briefly() { std::this_thread::sleep_for(std::chrono::microseconds(500)); }
 
+// The length of the stored prefix after a page, along the newest branch wherever it forks.
+uint32_t pages_after(Table& table, const Kind& kind, Key key) {
+  uint32_t pages = 0, id = kNone;
+  const uint64_t now_us = wall_us();
+  try {
+    table.in_steps({}, [&] {
+      if (pages == 0) id = table.index.find(kind, key);
+      // The page may have left while others had the lock.
+      if (id == kNone || table.entry(id).key != key) return false;
+      id = table.policy.newest_child(id);
+      if (id == kNone || table.retention.has_expired(id, now_us)) return false;
+      key = table.entry(id).key;
+      return ++pages < table.geometry.entries;
+    });
+  } catch (const std::system_error&) {  // a stopped process has the lock
+  }
+  return pages;
+}
+
 }  // namespace
 
 LocalTiers::LocalTiers(std::shared_ptr<HostTier> tier, size_t io_threads)
@@ -96,20 +115,35 @@ void LocalTiers::relabel(Pages pages) {
   if (const auto writes = disk().writes) writes->push({host, std::move(pages)}, true);
 }
 
-Departure LocalTiers::departure(const Pages& pages) {
+Gap LocalTiers::gap(const Pages& pages) {
+  Gap gap;
+  const Kind& kind = pages.shelf.kind;
   std::vector<Departure> known(pages.keys.size(), Departure::kDiscarded);
+  uint32_t branches = 0;
   const auto tier = disk().tier;
-  for (Table* table : {&host->table, tier ? &tier->table : nullptr}) {
-    if (!table) continue;
+  const auto tables = {&host->table, tier ? &tier->table : nullptr};
+  for (Table* table : tables) {
+    if (!table || known.empty()) continue;
     const Table::Lock lock(*table);
-    for (size_t i = 0; lock && i < known.size(); ++i) {
-      table->index.find(pages.shelf.kind, pages.keys[i]);  // notices a page that has just expired
+    if (!lock) continue;
+    // Looking a page up notices that it has just expired.
+    gap.is_indexed |= table->index.find(kind, pages.keys[0]) != kNone;
+    for (size_t i = 0; i < known.size(); ++i) {
+      if (i > 0 && table->retention.may_expire()) table->index.find(kind, pages.keys[i]);
       known[i] = std::max(known[i], table->index.departure(pages.keys[i]));
     }
+    if (pages.parent)
+      branches = std::max(branches, table->policy.children(table->index.find(kind, pages.parent)));
   }
   const auto first =
       std::ranges::find_if(known, [](Departure why) { return why != Departure::kDiscarded; });
-  return first == known.end() ? Departure::kDiscarded : *first;
+  if (first != known.end()) gap.departure = *first;
+  // Where several prefixes have parted already, as after a system prompt, none is abandoned.
+  if (gap.is_indexed || first != known.end() || branches != 1) return gap;
+  for (Table* table : tables) {
+    if (table) gap.abandoned = std::max(gap.abandoned, pages_after(*table, kind, pages.parent));
+  }
+  return gap;
 }
 
 std::unique_ptr<Staging> LocalTiers::stage(Pages pages) {

@@ -6,6 +6,14 @@
 
 namespace ucm {
 
+// The place where a prefix goes on with pages that the tiers lack.
+struct Gap {
+  bool is_indexed = false;                      // the first of them has an entry after all
+  Departure departure = Departure::kDiscarded;  // of the first of which anything is remembered
+  // If neither is so, and exactly one stored page follows their parent: the pages of that branch.
+  uint32_t abandoned = 0;
+};
+
 class LocalTiers {
  public:
   LocalTiers(std::shared_ptr<HostTier> host, size_t io_threads);
@@ -25,8 +33,7 @@ class LocalTiers {
   void mark_used(Pins& pins);
   // Gives the pages' label, and so their time to be kept, to those of them that a tier holds.
   void relabel(Pages pages);
-  // What is remembered of the first of these pages of which anything is.
-  Departure departure(const Pages& pages);
+  Gap gap(const Pages& pages);
   std::unique_ptr<Staging> stage(Pages pages);
 
   // Waits for write-behind. False if some is left at the timeout.

@@ -58,7 +58,7 @@ def wrapper(has_hit=True):
 
 
 def request(rid="r", **fields):
-    usual = {"origin_input_ids": [7] * 100, "output_ids": [], "prefix_len": 32}
+    usual = {"origin_input_ids": [7] * 100, "output_ids": [], "prefix_len": 32, "last_node": None}
     usual |= {"cache_salt": None, "sampling_params": SimpleNamespace(custom_params={"ucm": {}})}
     return SimpleNamespace(rid=rid, host_hit_length=64, **usual | fields)
 

@@ -24,18 +24,19 @@ from ucm.cache.comparison import Comparison, Recheck
 from ucm.cache.context import Context, CurrentNamespace
 from ucm.cache.copies import CachedCopies, CopyPath
 from ucm.cache.loads import BatchLoad, RequestLoad
+from ucm.cache.misses import report_match
 from ucm.cache.offloads import Offload
 from ucm.cache.payoff import MOST_DECODING
 from ucm.cache.pins import Claim
 from ucm.cache.pools import WHOLE, Numbers, PageRun, Pool, Split, Topology
 from ucm.cache.preparation import create_tier_in_background, set_device_memory_aside
 from ucm.cache.rechecks import LEFT_AFTER_RECHECK, Alarm
-from ucm.cache.requests import CachedRequests, report_match
+from ucm.cache.requests import CachedRequests
 from ucm.cache.tickets import Prefix, Ticket, Wishes, read_wishes
 from ucm.config import Settings
 from ucm.store import Label, Outcome, PageFormat, Store
 from ucm.telemetry.config_line import EngineFacts
-from ucm.telemetry.events import Events
+from ucm.telemetry.events import Events, Miss
 from ucm.transfer import Copier, TransferError, open_copier
 from ucm.transfer.base import FailedLoad
 
@@ -122,8 +123,13 @@ class Requests(Protocol):
         ticket.seek(prefix)
         return []
 
-    def report(self, ticket: Ticket, device_tokens: int, hit_tokens: int, all_tokens: int) -> None:
-        """Logs and counts a match for admission. `all_tokens` includes the output so far."""
+    def report(
+        self, ticket: Ticket, device_tokens: int, hit_tokens: int, all_tokens: int, key: Any = None
+    ) -> None:
+        """Logs and counts a match for admission. `all_tokens` includes the output so far.
+
+        `key` is that of the last page that the device has of the request, if it has any.
+        """
         return None
 
     def claim(self, ticket: Ticket, prefix: Prefix) -> Claim | None:
@@ -282,8 +288,10 @@ class _NoRequests(Requests):
         self._events = events
         self._miss = miss
 
-    def report(self, ticket: Ticket, device_tokens: int, hit_tokens: int, all_tokens: int) -> None:
-        miss = "complete" if ticket.sought is None else self._miss
+    def report(
+        self, ticket: Ticket, device_tokens: int, hit_tokens: int, all_tokens: int, key: Any = None
+    ) -> None:
+        miss = Miss("complete" if ticket.sought is None else self._miss)
         report_match(self._events, ticket, device_tokens, hit_tokens, all_tokens, lambda _: miss)
 
 

@@ -15,31 +15,16 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from ucm.cache.comparison import Comparison, Recheck
 from ucm.cache.context import Context, leading_pages, unbroken_pages
 from ucm.cache.fetch import Fetches
+from ucm.cache.misses import Misses, report_match
 from ucm.cache.pins import Budget, Claim, Pins
 from ucm.cache.rechecks import Alarm, Rechecks
 from ucm.cache.tickets import Prefix, Ticket
 from ucm.store import Hit, Outcome, Tier, TierCounts
-from ucm.telemetry.events import Events, Match
 from ucm.telemetry.faults import contained, report_fault
 
 P = ParamSpec("P")
 R = TypeVar("R")
 _Call = Callable[Concatenate["CachedRequests", Ticket, P], R]
-
-# The `miss=` of a hit that its fetch has shortened. docs/ defines the words.
-_MISS = {
-    Outcome.GIVEN_UP: "slower",
-    Outcome.TIMEOUT: "timeout",
-    Outcome.PENDING: "slower",  # a read that did not pay, and runs for free
-    Outcome.SLOWER: "slower",
-    Outcome.IO_ERROR: "tier_error",
-    Outcome.CORRUPT: "tier_error",
-    Outcome.ABANDONED: "evicted",
-    Outcome.EVICTED: "evicted",
-    Outcome.NO_ROOM: "evicted",
-}
-# The store remembers only some of the pages that it has dropped, so it is asked about several.
-_DEPARTURE_PAGES = 8
 
 
 def _entry(what: str, fallback: Any = None) -> Callable[[_Call[P, R]], _Call[P, R]]:
@@ -81,7 +66,7 @@ class CachedRequests:
         self._pins = Pins(context.shelves, self._budget)
         self.rechecks = Rechecks(context)
         self._batches = 0
-        self._too_slow_to_copy: Ticket | None = None  # its hit was just declined
+        self._misses = Misses(context, self.poll)
 
     def arrive(self, ticket: Ticket, prefix: Prefix) -> None:
         self.finish(ticket)
@@ -120,18 +105,20 @@ class CachedRequests:
         ticket.seek(prefix)
         hit = self._allowed_hit(ticket, prefix)
         lengths = [] if hit is None else hit.boundaries
-        self._too_slow_to_copy = None
+        self._misses.too_slow_to_copy = None
         may_decline, pays = lengths and self._fetches.is_auto, self.payoff.copy_pays
         if may_decline and not pays(prefix.device_tokens, lengths[-1], time.monotonic()):
-            self._too_slow_to_copy, lengths = ticket, []
+            self._misses.too_slow_to_copy, lengths = ticket, []
         if self._events.logs_lookups:
             elapsed_ms, pages = (time.monotonic() - start_s) * 1000, max(lengths, default=0)
             self._events.looked_up(ticket.rid, len(prefix.keys), pages, elapsed_ms)
         return lengths
 
-    def report(self, ticket: Ticket, device_tokens: int, hit_tokens: int, all_tokens: int) -> None:
-        miss = functools.partial(self._miss, ticket)
-        report_match(self._events, ticket, device_tokens, hit_tokens, all_tokens, miss)
+    def report(
+        self, ticket: Ticket, device_tokens: int, hit_tokens: int, all_tokens: int, key: Any = None
+    ) -> None:
+        explain = functools.partial(self._misses.explain, ticket, key)
+        report_match(self._events, ticket, device_tokens, hit_tokens, all_tokens, explain)
 
     @_entry("preparing a load")
     def claim(self, ticket: Ticket, prefix: Prefix) -> Claim | None:
@@ -270,54 +257,3 @@ class CachedRequests:
     def _drop_fetches(self) -> None:
         """A fault in a step could be any request's, and would come again at every step."""
         self._fetches.release_all(unfinished=Outcome.IO_ERROR)
-
-    @contained("explaining a miss", "tier_error")
-    def _miss(self, ticket: Ticket, match: Match) -> str:
-        prefix, size = ticket.sought, self._events.page_size
-        hit_tokens = match.hbm_tokens + match.external_tokens
-        first = 0 if prefix is None else max(hit_tokens - prefix.device_tokens, 0) // size
-        if prefix is None or first >= len(prefix.keys):
-            # An engine computes the last token itself, and with a draft model the last two.
-            return "uncacheable" if match.prompt_tokens - 2 - hit_tokens >= size else "complete"
-        if not self._shelves.by_pool():
-            return "uncacheable"
-        if ticket is self._too_slow_to_copy:
-            return "slower"
-        if ticket.is_cut:
-            return "recheck"
-        return _MISS.get(self.poll(ticket)) or self._why_absent(prefix.keys[first:])
-
-    def _why_absent(self, keys: Sequence[Any]) -> str:
-        """The `miss=` of a hit that ends before `keys`, although its fetch lacked nothing."""
-        shelves = self._shelves.by_pool().values()
-        shelf = min(shelves, key=lambda shelf: not shelf.format.chained)
-        tier = shelf.locate(keys[:1])[0]
-        if tier == Tier.ABSENT:
-            remote = self._shelves.store.remote
-            return shelf.departure(keys[:_DEPARTURE_PAGES]) or (
-                "tier_error" if remote and not remote.healthy else "new"
-            )
-        if tier == Tier.DISK:  # It left RAM after it was fetched.
-            return "evicted"
-        # The page is here, so a window or a state is missing, or the engine does not take the hit.
-        reasons = (shelf.departure(keys[::-1]) for shelf in shelves if not shelf.format.chained)
-        return next(filter(None, reasons), "new" if self.has_windows else "uncacheable")
-
-
-def report_match(
-    events: Events,
-    ticket: Ticket,
-    device_tokens: int,
-    hit_tokens: int,
-    all_tokens: int,
-    miss: Callable[[Match], str],
-) -> None:
-    """Only a request's first match counts. Later ones follow a retraction, or a full batch."""
-    if events.reports_matches:
-        tenant, store = ticket.wishes.label.tenant, ticket.wishes.store
-        match = Match(ticket.rid, ticket.prompt_tokens, device_tokens, hit_tokens, tenant, store)
-        if not ticket.is_reported:
-            events.matched(match._replace(miss=miss(match)))
-        elif events.logs_lookups:
-            events.rematched(match, all_tokens)
-    ticket.is_reported, ticket.sought = True, None

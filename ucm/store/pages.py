@@ -39,6 +39,15 @@ class ShelfOwner(Protocol):
     def note_use(self, shelf: Shelf, pins: _core.Pins, span: slice, label: Label) -> None: ...
 
 
+class Gap(NamedTuple):
+    """What the local tiers know of the place where a prefix goes on with pages that they lack."""
+
+    is_indexed: bool  # They have the first of those pages after all, or are receiving it.
+    departure: str  # as `Shelf.departure` gives it
+    # If the pages are new, and exactly one stored prefix goes on otherwise: its length from there.
+    abandoned_pages: int
+
+
 class Shelf:
     """Made by `Store.shelf`. Offsets are `[pages, len(parts)]` bytes into `store.memory`."""
 
@@ -92,7 +101,12 @@ class Shelf:
 
         "" means that they are new or were cleared, or that they left too long ago to be remembered.
         """
-        return _DEPARTURES[self.store.local.departure(self._pages(keys[:_DEPARTURE_KEYS]))]
+        return self.gap(keys[:_DEPARTURE_KEYS], None).departure
+
+    def gap(self, keys: Sequence[Key], parent: Key | None) -> Gap:
+        """`keys` are a few consecutive pages, and `parent` is the page before them."""
+        is_indexed, departure, pages = self.store.local.gap(self._pages(keys, parent))
+        return Gap(is_indexed, _DEPARTURES[departure], pages)
 
     def locate(self, keys: Sequence[Key]) -> NDArray[np.uint8]:
         """The nearest local `Tier` of each page. Pins nothing, so it is only a hint."""

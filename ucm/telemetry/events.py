@@ -21,6 +21,14 @@ from ucm.telemetry.metrics import RankMetrics
 logger = init_logger(__name__)
 
 
+class Miss(NamedTuple):
+    """Why a hit ends where it does. These are the last fields of a `Match`."""
+
+    reason: str  # one of MISS_REASONS
+    abandoned_tokens: int = 0  # of the stored conversation that the request has left
+    lost_ms: float = 0.0  # the prefill time that this costs it
+
+
 class Match(NamedTuple):
     """How many of a prompt's tokens were found on the device, and how many more in ucm."""
 
@@ -30,7 +38,9 @@ class Match(NamedTuple):
     external_tokens: int
     tenant: int = DEFAULT_TENANT
     store: bool = True  # as the request wished
-    miss: str = "complete"  # why the hit ends there: one of MISS_REASONS
+    miss: str = "complete"
+    abandoned_tokens: int = 0
+    lost_ms: float = 0.0
 
 
 class Events:
@@ -74,7 +84,10 @@ class Events:
             return
         fields, tenant = self._match_fields(match), tenant_name(match.tenant, self.tenant_key)
         store = "true" if match.store else "false"
-        quick_info(logger, f"[CacheMatch] {fields} tenant={tenant} miss={match.miss} store={store}")
+        line = f"[CacheMatch] {fields} tenant={tenant} miss={match.miss} store={store}"
+        if match.abandoned_tokens:
+            line += f" abandoned_tokens={match.abandoned_tokens} lost_ms={match.lost_ms:.3f}"
+        quick_info(logger, line)
         if self.metrics is not None:
             self.metrics.matched(match.prompt_tokens, match.hbm_tokens, match.external_tokens)
             self.metrics.missed(match.miss)

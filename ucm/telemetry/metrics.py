@@ -18,7 +18,7 @@ from ucm.store.tiers import reason_of
 PREFIX = "ucm:"
 TIERS = ("host", "disk", "remote")
 MISS_REASONS = (
-    *("complete", "new", "evicted", "expired"),
+    *("complete", "new", "diverged", "evicted", "expired"),
     *("slower", "timeout", "tier_error", "uncacheable", "recheck"),
 )
 

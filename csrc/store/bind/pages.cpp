@@ -1,4 +1,6 @@
 // Bindings for the data path: looking up, reserving, staging and following pages.
+#include <nanobind/stl/tuple.h>
+
 #include <cinttypes>
 
 #include "store/bind/bind.h"
@@ -251,8 +253,11 @@ void bind_pages(nb::module_& m) {
       .def("mark_used", &LocalTiers::mark_used)
       .def("ancestor_ids", &ancestor_ids)
       .def("relabel", &LocalTiers::relabel)
-      .def("departure",
-           [](LocalTiers& e, const Pages& pages) { return static_cast<int>(e.departure(pages)); })
+      .def("gap",
+           [](LocalTiers& e, const Pages& pages) {
+             const Gap gap = e.gap(pages);
+             return std::tuple(gap.is_indexed, static_cast<int>(gap.departure), gap.abandoned);
+           })
       .def("stage", &LocalTiers::stage)
       .def("payloads_match", &payloads_match, NoGil())
       .def(

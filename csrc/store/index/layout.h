@@ -1,6 +1,6 @@
 // The index file of a tier, in shared memory:
 //   | Header | Slab x slabs | Entry x entries | Life x entries | hash buckets | departures |
-//   | bytes by tenant | eviction policy |
+//   | child hints | bytes by tenant | eviction policy |
 //
 // Entries, lives, slabs and class shapes are the primary data. A `state` is stored last, so a crash
 // never leaves one half written. Lists, buckets and counts are derived from them, and are rebuilt

@@ -12,14 +12,16 @@ struct IndexOffsets {
   explicit IndexOffsets(const Geometry& geometry) : g(geometry) {}
   const Geometry g;
   const uint64_t bucket_count = uint64_t{g.entries} * 3 / 2;
-  const uint64_t departure_count = uint64_t{g.entries} * 2;
   const uint64_t tenant_columns = std::clamp(g.entries / 16, 64u, 1024u);
   const uint64_t slabs = align_up(sizeof(Header), 64);
   const uint64_t entries = slabs + align_up(g.slabs * sizeof(Slab), 64);
   const uint64_t lives = entries + g.entries * sizeof(Entry);
   const uint64_t buckets = lives + align_up(g.entries * sizeof(Life), 64);
   const uint64_t departures = buckets + align_up(bucket_count * sizeof(uint32_t), 64);
-  const uint64_t tenants = departures + align_up(departure_count * sizeof(uint32_t), 64);
+  // Release 0.2 keeps departures in both arrays. Every word of either is checked before it is used,
+  // so it can share an index with later releases.
+  const uint64_t child_hints = departures + g.entries * sizeof(uint32_t);
+  const uint64_t tenants = departures + align_up(2 * sizeof(uint32_t) * g.entries, 64);
   const uint64_t policy = tenants + align_up(2 * tenant_columns * sizeof(uint64_t), 64);
   const uint64_t end = align_up(policy + Policy::bytes(g.entries));
 };
@@ -30,12 +32,12 @@ class IndexView {
   IndexView(std::byte* file, const IndexOffsets& at)
       : geometry(at.g),
         header(*reinterpret_cast<Header*>(file)),
-        policy(file + at.policy, geometry.entries),
+        policy(file + at.policy, at.g.entries, reinterpret_cast<uint32_t*>(file + at.child_hints)),
         all_slabs(reinterpret_cast<Slab*>(file + at.slabs), geometry.slabs),
         buckets(reinterpret_cast<uint32_t*>(file + at.buckets), at.bucket_count),
         entries_(reinterpret_cast<Entry*>(file + at.entries)),
         lives_(reinterpret_cast<Life*>(file + at.lives)),
-        departures_(reinterpret_cast<uint32_t*>(file + at.departures), at.departure_count),
+        departures_(reinterpret_cast<uint32_t*>(file + at.departures), at.g.entries),
         tenant_bytes_(reinterpret_cast<uint64_t*>(file + at.tenants), 2 * at.tenant_columns) {}
 
   Entry& entry(uint32_t id) const { return entries_[id]; }

@@ -33,7 +33,10 @@ class Reports:
             ticket = ticket_of(req)
             if not ticket.is_reported or self._events.logs_lookups:
                 all_tokens = len(req.origin_input_ids) + len(req.output_ids)
-                self._cache.requests.report(ticket, *_split_hit(wrapper, req), all_tokens)
+                hits, node = _split_hit(wrapper, req), req.last_node
+                # A streaming session has a stand-in for a node.
+                key = wrapper.cache.get_last_hash_value(node) if isinstance(node, int) else None
+                self._cache.requests.report(ticket, *hits, all_tokens, key)
         except Exception as error:
             logger.warning_once(
                 "[CacheMatch] lines are missing: this SGLang's requests are not as ucm expects "

@@ -149,8 +149,8 @@ class Scheduler:
     ) -> None:
         ticket, requests, size = self._tickets[load.rid], self.cache.requests, self._page_size
         ticket.restored_pages = (ticket.device_tokens + tokens) // size
-        requests.report(ticket, ticket.device_tokens, tokens, request.num_tokens)
         on_device = ticket.keys()[: ticket.device_tokens // size]
+        requests.report(ticket, ticket.device_tokens, tokens, request.num_tokens, *on_device[-1:])
         self._stream.expect(ticket, range(len(on_device), ticket.restored_pages))
         kept = on_device[: ticket.prompt_tokens // size]
         requests.keep(ticket, kept)
