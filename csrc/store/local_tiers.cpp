@@ -115,6 +115,20 @@ void LocalTiers::relabel(Pages pages) {
   if (const auto writes = disk().writes) writes->push({host, std::move(pages)}, true);
 }
 
+uint32_t LocalTiers::kept_until_s(const Pages& pages) {
+  std::vector<uint32_t> until_s(pages.keys.size());
+  for (const Tier tier : {Tier::kHost, Tier::kDisk}) {
+    const auto table = readable_table(tier);
+    if (!table) continue;
+    const Table::Lock lock(*table);
+    for (size_t i = 0; lock && i < until_s.size(); ++i) {
+      const uint32_t id = table->index.find(pages.shelf.kind, pages.keys[i]);
+      if (id != kNone) until_s[i] = std::max(until_s[i], table->label(id).keep_until_s);
+    }
+  }
+  return until_s.empty() ? UINT32_MAX : std::ranges::min(until_s);
+}
+
 Gap LocalTiers::gap(const Pages& pages) {
   Gap gap;
   const Kind& kind = pages.shelf.kind;

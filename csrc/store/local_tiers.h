@@ -34,6 +34,8 @@ class LocalTiers {
   // Gives the pages' label, and so their time to be kept, to those of them that a tier holds.
   void relabel(Pages pages);
   Gap gap(const Pages& pages);
+  // The second until which every one of the pages is kept in some tier.
+  uint32_t kept_until_s(const Pages& pages);
   std::unique_ptr<Staging> stage(Pages pages);
 
   // Waits for write-behind. False if some is left at the timeout.

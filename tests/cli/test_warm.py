@@ -1,4 +1,4 @@
-"""`ucm warm`'s files and requests. tests/e2e/test_tenants.py runs it against a real server."""
+"""`ucm warm`'s files and requests. tests/e2e/test_warm.py runs it against real servers."""
 
 import gzip
 import json
@@ -10,6 +10,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from tests.support.server import free_port
+from ucm.cli import warm
+from ucm.config.settings import RECEIPT
 
 CHAT = {"messages": [{"role": "user", "content": "Caf\u00e9"}], "tools": [{"type": "function"}]}
 LINES = [CHAT | {"prompt": None, "stream": True}, {"prompt": "a", "messages": []}, {"prompt": ""}]
@@ -24,8 +26,13 @@ class Engine(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        assert body.pop("rid", None) or body.pop("request_id")
         self.server.received.append((self.path, body))
-        self.answer(400 if body.get("prompt") == "" else 200, {"usage": {"prompt_tokens": 5}})
+        answer = {
+            "usage": {"prompt_tokens": 5},
+            "kv_transfer_params": {RECEIPT: self.server.receipt},
+        }
+        self.answer(400 if body.get("prompt") == "" else 200, answer)
 
     def answer(self, status, body):
         self.send_response(status)
@@ -39,7 +46,8 @@ class Engine(BaseHTTPRequestHandler):
 @pytest.fixture
 def server():
     with HTTPServer(("127.0.0.1", 0), Engine) as server:
-        server.received = []
+        server.received, server.engine = [], "vllm"
+        server.receipt = {"store": True, "stored_tokens": 4, "is_whole": True, "kept_s": 86400}
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
@@ -70,6 +78,36 @@ def test_each_prompt_goes_to_its_route_with_the_wish(
 
 
 @pytest.mark.parametrize(
+    ("receipt", "flags", "status", "sent", "said"),
+    [
+        ({}, [], 0, 1, "holds 1 prompt with 5 tokens."),
+        ({}, ["--keep=1h"], 0, 1, "keeps 1 prompt"),
+        ({"kept_s": 60}, ["--keep=1h"], 1, 4, "Line 1: It is stored, but not kept"),
+        ({"is_whole": False}, [], 1, 4, "Line 1: Only 4 of its 5 tokens are stored"),
+        ({"is_whole": False, "store": False}, [], 1, 1, "Line 1: It opts out"),
+        (None, [], 1, 1, "no receipt"),
+        (None, ["--no-confirm"], 0, 1, "was sent 1 prompt"),
+    ],
+)
+def test_only_a_receipt_counts_as_stored(
+    host, server, monkeypatch, receipt, flags, status, sent, said
+):
+    monkeypatch.setattr(warm, "PAUSES_S", [0] * len(warm.PAUSES_S))
+    server.receipt = None if receipt is None else server.receipt | receipt
+    url = f"--url=127.0.0.1:{server.server_port}"
+    assert said in host.run("warm", url, *flags, "-", stdin='{"prompt": "a"}', status=status).output
+    assert len(server.received) == sent
+
+
+def test_a_server_that_is_down_does_not_keep_the_others_cold(host, server):
+    down, up = (f"http://127.0.0.1:{port}" for port in (free_port(), server.server_port))
+    urls = [f"--url={url}" for url in (down, up, f"{up}/v1")]
+    result = host.json("warm", *urls, "-", stdin='{"prompt": "a"}', status=1)
+    assert [(each["url"], each["prompts"]) for each in result["servers"]] == [(down, 0), (up, 1)]
+    assert [(each["url"], each["line"]) for each in result["failed"]] == [(down, None)]
+
+
+@pytest.mark.parametrize(
     ("content", "cause"),
     [
         (b"\n \n", "holds no prompt"),
@@ -77,6 +115,11 @@ def test_each_prompt_goes_to_its_route_with_the_wish(
         (b'{"text": "a"}', "line 1: it has no list of 'messages'"),
         (b'["a"]', "line 1: it has no list of 'messages'"),
         (b'{"prompt": "a", "messages": [{}]}', "line 1: it has both"),
+        (
+            b'{"url": "/v1/embeddings", "body": {"input": "a"}}',
+            "line 1: it is for '/v1/embeddings'",
+        ),
+        (b'{"custom_id": "a", "response": {"body": {}}}', "line 1: it has no list of 'messages'"),
         (b'{"prompt": "caf\xe9"}', "line 1: it is not UTF-8"),
         (
             rb'[{"prompt": "a"}, {"prompt": "cut \ud83d"}]',

@@ -5,7 +5,6 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from tests.support import models
 from tests.support.shared_servers import on
 from ucm.cli.main import cli
 
@@ -41,14 +40,6 @@ def test_verify_sees_wrong_kv(vllm_tp1, folders):
         patch(connector, "get_transfer_results", spoil)
     """)
     assert "differs" in ucm("verify", "--url", vllm_tp1.url, "--yes", "--tokens", 200, status=1)
-
-
-def test_a_warmed_prompt_hits(vllm_tp1, tmp_path):
-    ids = models.prompt(100)
-    (tmp_path / "prompts").write_text(json.dumps({"prompt": ids}))
-    assert "100 tokens" in ucm("warm", "--url", vllm_tp1.url, tmp_path / "prompts", "--salt", "s")
-    vllm_tp1.flush()
-    assert vllm_tp1.generate(ids, cache_salt="s").external_tokens == 96
 
 
 @pytest.mark.long

@@ -30,6 +30,7 @@ from ucm.cache.payoff import MOST_DECODING
 from ucm.cache.pins import Claim
 from ucm.cache.pools import WHOLE, Numbers, PageRun, Pool, Split, Topology
 from ucm.cache.preparation import create_tier_in_background, set_device_memory_aside
+from ucm.cache.receipts import Receipt
 from ucm.cache.rechecks import LEFT_AFTER_RECHECK, Alarm
 from ucm.cache.requests import CachedRequests
 from ucm.cache.tickets import Prefix, Ticket, Wishes, read_wishes
@@ -60,6 +61,7 @@ __all__ = [
     "PageRun",
     "Pool",
     "Prefix",
+    "Receipt",
     "Recheck",
     "RequestLoad",
     "Requests",
@@ -183,6 +185,10 @@ class Requests(Protocol):
         A pool that another host keeps lacks none here.
         """
         return 0
+
+    def receipt(self, ticket: Ticket, prompt: Prefix) -> Receipt | None:
+        """For a request with `RECEIPT` in its id. `prompt` begins at its first page."""
+        return None
 
     def keep(self, ticket: Ticket, keys: Sequence[Any]) -> None:
         """Applies `keep_s` to stored pages of the prompt. Loads and offloads do so anyway."""

@@ -17,6 +17,7 @@ from ucm.cache.context import Context, leading_pages, unbroken_pages
 from ucm.cache.fetch import Fetches
 from ucm.cache.misses import Misses, report_match
 from ucm.cache.pins import Budget, Claim, Pins
+from ucm.cache.receipts import Receipt, receipt_of
 from ucm.cache.rechecks import Alarm, Rechecks
 from ucm.cache.tickets import Prefix, Ticket
 from ucm.store import Hit, Outcome, Tier, TierCounts
@@ -183,6 +184,10 @@ class CachedRequests:
     def pages_in_ram(self, pool: str, keys: Sequence[Any]) -> int:
         shelf = self._shelves.by_pool().get(pool)
         return len(keys) if shelf is None else leading_pages(shelf.locate(keys) == Tier.HOST)
+
+    @contained("a receipt", None)
+    def receipt(self, ticket: Ticket, prompt: Prefix) -> Receipt | None:
+        return receipt_of(self._shelves, self._events.page_size, ticket, prompt)
 
     @contained("keeping a prompt", None)
     def keep(self, ticket: Ticket, keys: Sequence[Any]) -> None:

@@ -16,6 +16,8 @@ from ucm.units import TIB, format_size
 Read = PlainValidator
 # Unless the rate is 0, a request with this in its id is always rechecked. `ucm verify` sends one.
 RECHECK_ID = "ucm-recheck-"
+# A request with this in its id gets a receipt under this name. `ucm warm` sends them.
+RECEIPT = "ucm-receipt"
 
 
 class Choices(BaseModel):

@@ -43,6 +43,7 @@ class _Call:
     """One use of a route. `fields` are those of its body that ucm reads, once it has read them."""
 
     fields: dict[str, Any] | None = None
+    header: tuple[str, Callable[[], object]] | None = None
 
 
 _call: ContextVar[_Call] = ContextVar("ucm_call")
@@ -64,6 +65,11 @@ def stamp(params: Mapping[str, Any], salt: str | None) -> Stamp:
     if given and isinstance(given, str):
         salt = given
     return Stamp(store=store and bool(salt or not given), keep_s=keep_s, salt=salt)
+
+
+def add_header(name: str, value: Callable[[], object]) -> None:
+    """In the front end. The response gets this header, with what `value` then returns as JSON."""
+    _call.get(_Call()).header = name, value
 
 
 def wishes_of(stamped: object, params: object, salt: str | None) -> Wishes:
@@ -111,9 +117,15 @@ async def serve(original: Original, router: Any, scope: Any, receive: Receive, s
                 return message | {"body": _read(call, b"".join(chunks), scope.get("route"))}
         return message
 
+    def send_with_header(message: dict[str, Any]) -> Any:
+        if call.header and message["type"] == "http.response.start":
+            header = call.header[0].encode(), msgspec.json.encode(call.header[1]())
+            message = message | {"headers": [*message.get("headers", ()), header]}
+        return send(message)
+
     token = _call.set(call)
     try:
-        await original(router, scope, receive if is_upload else receive_whole, send)
+        await original(router, scope, receive if is_upload else receive_whole, send_with_header)
     finally:
         _call.reset(token)
 

@@ -96,6 +96,10 @@ class Shelf:
         pages.set_label(*label.native())
         self.store.local.relabel(pages)
 
+    def kept_until(self, keys: Sequence[Key]) -> int:
+        """The second of `now()` until which a local tier keeps every one of the pages."""
+        return self.store.local.kept_until_s(self._pages(keys))
+
     def departure(self, keys: Sequence[Key]) -> str:
         """Why the local tiers lack these consecutive pages: "evicted", "expired", or "".
 

@@ -253,6 +253,7 @@ void bind_pages(nb::module_& m) {
       .def("mark_used", &LocalTiers::mark_used)
       .def("ancestor_ids", &ancestor_ids)
       .def("relabel", &LocalTiers::relabel)
+      .def("kept_until_s", &LocalTiers::kept_until_s)
       .def("gap",
            [](LocalTiers& e, const Pages& pages) {
              const Gap gap = e.gap(pages);

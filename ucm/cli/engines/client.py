@@ -15,9 +15,15 @@ import urllib3
 from urllib3 import BaseHTTPResponse, exceptions
 
 from ucm.cli.common import BadUsage, Failure
-from ucm.config.settings import RECHECK_ID
+from ucm.config.settings import RECEIPT, RECHECK_ID
 
 _MAX_QUOTED_CHARS = 300
+# OpenAI's routes, by the field that holds the prompt.
+_ROUTES = {
+    "messages": "/v1/chat/completions",
+    "prompt": "/v1/completions",
+    "input": "/v1/responses",
+}
 
 
 class Refused(Failure):
@@ -116,6 +122,7 @@ class Client(ABC):
     """What differs between the engines' routes. Every method raises Failure if the server does."""
 
     wishes_field: str  # where a request carries its wishes for ucm
+    id_field: str
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
@@ -126,11 +133,22 @@ class Client(ABC):
         with self.connection.request("GET", "/v1/models") as response:
             return response.json()["data"][0]["id"]
 
-    def prompt_tokens(self, request: dict[str, Any]) -> int:
-        """Sends an OpenAI chat or completion request."""
-        route = "/v1/chat/completions" if "messages" in request else "/v1/completions"
-        with self.connection.request("POST", route, request) as response:
-            return int(response.json()["usage"]["prompt_tokens"])
+    def prefill(self, request: dict[str, Any]) -> tuple[int, dict[str, Any] | None]:
+        """Sends a request of OpenAI's for one token. Returns the prompt's length and its receipt.
+
+        ucm/cache/receipts.py says what a receipt holds.
+        """
+        route = next(_ROUTES[field] for field in _ROUTES if field in request)
+        name = f"{RECEIPT}-{uuid.uuid4().hex}"
+        if "input" in request:
+            request = request | {"request_id": name, "max_output_tokens": 1}
+        else:
+            request = request | {self.id_field: name, "max_tokens": 1}
+        with self.connection.request("POST", route, {"model": self.model} | request) as response:
+            answer = response.json()
+            tokens = answer["usage"]["input_tokens" if "input" in request else "prompt_tokens"]
+            receipt = json.loads(response.headers.get(RECEIPT, "null"))
+            return int(tokens), receipt or (answer.get("kv_transfer_params") or {}).get(RECEIPT)
 
     @abstractmethod
     def has_ucm(self) -> bool: ...

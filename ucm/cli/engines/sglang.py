@@ -12,6 +12,7 @@ from ucm.cli.engines.launch import CPU_PLUGIN, CpuPlatform, Engine
 
 class SglangClient(Client):
     wishes_field = "custom_params"
+    id_field = "rid"
 
     @cached_property
     def _arguments(self) -> dict[str, Any]:

@@ -18,6 +18,7 @@ class VllmClient(Client):
     """A reply does not say where its hit came from, so this reads vLLM's counters around it."""
 
     wishes_field = "kv_transfer_params"
+    id_field = "request_id"
 
     def server_info(self) -> ServerInfo:
         with self.connection.request("GET", "/v1/models") as response:
@@ -35,7 +36,7 @@ class VllmClient(Client):
     def has_ucm(self) -> bool:
         """A server that has had no request gets a short one, as ucm's series come with a step."""
         if not self._values(_PROMPT_TOKENS, "source").total():
-            self.prompt_tokens({"model": self.model, "prompt": [110], "max_tokens": 1})
+            self.prefill({"prompt": [110]})
         has_metrics = self._values(_PROMPT_TOKENS, "source")
         return bool(self._values("ucm:tier_healthy", "tier") or not has_metrics)
 

@@ -20,11 +20,13 @@ from weakref import WeakValueDictionary
 from sglang.srt.mem_cache.base_prefix_cache import MatchResult
 
 from ucm.cache.base import Cache, Outcome, Prefix
+from ucm.config.settings import RECEIPT
 from ucm.integration.patching import Original
 from ucm.integration.sglang import legacy
 from ucm.integration.sglang.length_limit import LengthLimit
 from ucm.integration.sglang.offers import keys_up_to
 from ucm.integration.sglang.pools.base import PoolSet
+from ucm.integration.sglang.receipts import attach_receipt
 from ucm.integration.sglang.reports import Reports
 from ucm.integration.sglang.resume_points import ResumePoints
 from ucm.integration.sglang.ticket import SglangTicket, State, ticket_of
@@ -136,6 +138,8 @@ class Admission:
         ticket_of(req).state = State.MATCHED
         wrapper = tree_cache.linker
         self._resume_points.place_branch_point(wrapper, req)
+        if RECEIPT in req.rid:
+            attach_receipt(self._cache, self._pools, wrapper, req)
         self._reports.matched(wrapper, req)
         if not wrapper.has_hit(req.rid):
             self.release(req.rid)

@@ -148,6 +148,10 @@ _EVERY_VERSION = (
             "wishes:make_request"),
     _always(f"{_REQ}.build_rebootstrap_payload", "self", "wishes:ask_prefill_again"),
 
+    # Receipts
+    Patch(f"{_REQ}.customized_info"),
+    Patch(f"{_SRT}.managers.tokenizer_manager:ReqState.customized_info_accumulated"),
+
     # Windows and recurrent state
     _linked(f"{_BATCH}._mamba_radix_cache_v2_req_prepare_for_extend", "self req",
             "resume_points.track_state"),

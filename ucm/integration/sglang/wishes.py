@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 from ucm.cache.base import Wishes
+from ucm.config.settings import RECEIPT
 from ucm.integration import routes
 from ucm.integration.patching import Original
 from ucm.integration.sglang.activation import activate
@@ -20,6 +21,9 @@ def stamp(original: Original, manager: Any, request: Any, *args: Any, **named: A
     params, salt = tokenized.sampling_params, getattr(tokenized, "cache_salt", None)
     stamped = routes.stamp({"custom_params": params.custom_params}, salt)
     params.custom_params = {**(params.custom_params or {}), _STAMP: stamped}
+    if RECEIPT in request.rid:
+        told = manager.rid_to_state[request.rid].customized_info_accumulated
+        routes.add_header(RECEIPT, lambda: told.get(RECEIPT, [None])[0])
     return tokenized
 
 

@@ -11,7 +11,8 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
-from ucm.cache.base import LEFT_AFTER_RECHECK, Alarm, Cache, Claim, Outcome, Prefix, Wishes
+from ucm.cache.base import LEFT_AFTER_RECHECK, Alarm, Cache, Claim, Outcome, Prefix
+from ucm.config.settings import RECEIPT
 from ucm.integration.vllm import compat, siblings
 from ucm.integration.vllm.adapters import NO_ADAPTER, Adapter, Use
 from ucm.integration.vllm.events import EventStream
@@ -149,6 +150,8 @@ class Scheduler:
     ) -> None:
         ticket, requests, size = self._tickets[load.rid], self.cache.requests, self._page_size
         ticket.restored_pages = (ticket.device_tokens + tokens) // size
+        if RECEIPT in ticket.rid and not ticket.is_reported and _wants_hit(ticket):
+            ticket.receipt = requests.receipt(ticket, self._needs.whole(ticket))
         on_device = ticket.keys()[: ticket.device_tokens // size]
         requests.report(ticket, ticket.device_tokens, tokens, request.num_tokens, *on_device[-1:])
         self._stream.expect(ticket, range(len(on_device), ticket.restored_pages))
@@ -257,15 +260,18 @@ class Scheduler:
                 self.hosts.end(rid, claim.prefix)
 
     @contained("ending a request", None)
-    def finish(self, request: Any) -> Wishes | None:
+    def finish(self, request: Any) -> dict[str, Any] | None:
+        """Returns the `kv_transfer_params` of the reply."""
         self._running.discard(request.request_id)
         self._parked.discard(request.request_id)
         self.hosts.end(request.request_id)
-        if (ticket := self._tickets.pop(request.request_id, None)) is not None:
-            self.cache.requests.finish(ticket)
-            if request.status != RequestStatus.FINISHED_ERROR:
-                self.saves.at_end(ticket)
-        return ticket.wishes if ticket else None
+        if (ticket := self._tickets.pop(request.request_id, None)) is None:
+            return None
+        self.cache.requests.finish(ticket)
+        if request.status != RequestStatus.FINISHED_ERROR:
+            self.saves.at_end(ticket)
+        handed_over = siblings.wishes_to_hand_over(request, ticket.wishes)
+        return handed_over or (ticket.receipt and {RECEIPT: ticket.receipt})
 
     def _count_requests(self) -> tuple[int, int]:
         return len(self._tickets) - len(self._running), len(self._running)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ucm.cache.base import Prefix, Requests, Ticket
+from ucm.cache.base import Prefix, Receipt, Requests, Ticket
 from ucm.integration.vllm.adapters import Adapter
 from ucm.integration.vllm.messages import Run, Table
 
@@ -28,6 +28,7 @@ class VllmTicket(Ticket):
     # While it runs:
     restored_pages: int = 0  # from the device and from ucm
     offered_pages: int | None = None  # None until its first step
+    receipt: Receipt | None = None
 
     _keys: list[bytes] = field(default_factory=list)
 
@@ -77,6 +78,11 @@ class Needs:
         if end is None:
             end = ticket.request.get_max_cache_hit_length() // self._page_size
         return Prefix(ticket.keys()[first:end], self._windows | tails, ticket.device_tokens)
+
+    def whole(self, ticket: VllmTicket) -> Prefix:
+        """What the longest hit would need if the device had nothing."""
+        cold = replace(ticket, device_tokens=0)
+        return self.missing(cold, ticket.request.get_max_cache_hit_length() // self._page_size)
 
     def longest_with_tails(
         self, ticket: VllmTicket, ends: Sequence[int], requests: Requests

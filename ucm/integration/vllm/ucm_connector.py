@@ -122,8 +122,7 @@ class UCMConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         """Never delays the free: for a request aborted in mid-load, that would stop the engine."""
         if self._trace:
             _trace_end(self._trace, request)
-        wishes = self.ucm_scheduler.finish(request) if self.ucm_scheduler else None
-        return False, wishes and siblings.wishes_to_hand_over(request, wishes)
+        return False, self.ucm_scheduler.finish(request) if self.ucm_scheduler else None
 
     request_finished = request_finished_all_groups  # beside a connector that knows only one group
 
