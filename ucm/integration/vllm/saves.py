@@ -26,14 +26,18 @@ from ucm.telemetry.faults import contained
 
 # Generated tokens are stored this many at a time, and when their request ends.
 DECODE_BATCH_TOKENS = 512
-# While copies hold more than this share of the pool, no more are started.
+# While late copies hold more than this share of the pool, no more are started.
 HELD_SHARE = 0.25
+# A copy is late after so many more batches have been planned. Even the fastest takes that long to
+# be reported, as it begins after its own batch has run, and vLLM plans one batch ahead.
+ON_TIME_BATCHES = 3
 
 
 @dataclass(slots=True)
 class _Held:
     blocks: list[Any]
     readers: int
+    batch: int
 
 
 class Saves:
@@ -58,7 +62,7 @@ class Saves:
         self._page_size = events.page_size
         self._numbers = itertools.count()
         self._held: dict[int, _Held] = {}
-        self._held_blocks = 0
+        self._held_blocks = self._batches = 0
         self._unsent: list[Save] = []
 
     @property
@@ -69,7 +73,9 @@ class Saves:
     def will_free_blocks(self) -> bool:
         return any(held.blocks[-1].ref_cnt == 1 for held in self._held.values())
 
-    def take(self) -> list[Save]:
+    def take(self, is_batch: bool = False) -> list[Save]:
+        """For the step that is being planned. It `is_batch` if it computes any token."""
+        self._batches += is_batch
         unsent, self._unsent = self._unsent, []
         return unsent
 
@@ -145,7 +151,10 @@ class Saves:
 
     @property
     def _is_behind(self) -> bool:
-        return self._held_blocks > HELD_SHARE * self._pool.num_gpu_blocks
+        if self._held_blocks <= (most := HELD_SHARE * self._pool.num_gpu_blocks):
+            return False
+        on_time = self._batches - ON_TIME_BATCHES
+        return sum(len(held.blocks) for held in self._held.values() if held.batch < on_time) > most
 
     def _may_store(self, ticket: VllmTicket) -> bool:
         return ticket.wishes.store and self._identity.namespace is not None
@@ -186,7 +195,7 @@ class Saves:
         ids = dict.fromkeys(block for run in runs for block in run.blocks)
         number, blocks = next(self._numbers), [self._pool.blocks[block] for block in ids]
         self._pool.touch(blocks)
-        self._held[number] = _Held(blocks, self._workers)
+        self._held[number] = _Held(blocks, self._workers, self._batches)
         self._held_blocks += len(blocks)
         label = ticket.label(end * self._page_size)
         self._unsent.append(Save(number, runs, label, ticket.adapter.number))

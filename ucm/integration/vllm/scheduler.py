@@ -176,7 +176,7 @@ class Scheduler:
         """`output` is vLLM's `SchedulerOutput` for this step."""
         prefills = self._step(output) or ()
         loads, self._loads = self._loads, []
-        saves = self.saves.take()
+        saves = self.saves.take(bool(output.num_scheduled_tokens))
         orders = self.hosts.take(self._count_requests)
         namespace = self.identity.namespace if loads or saves or orders else None
         scheduled = output.num_scheduled_tokens
