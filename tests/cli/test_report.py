@@ -266,6 +266,7 @@ def test_the_text_and_the_page_call_savings_an_estimate_and_advise_on_evictions(
     ("rid", "words"),
     [
         ("first", "No earlier request with this salt"),
+        ("later", "(miss=new). The next page had not been stored. The request adds to an earlier"),
         ("short", "its 40 tokens are not more than one page"),
         ("on-device", "40 of 1,000 tokens were computed (miss=complete). No whole page was left"),
         ("gone", "The next page had been evicted. A larger tier would help"),
@@ -274,10 +275,121 @@ def test_the_text_and_the_page_call_savings_an_estimate_and_advise_on_evictions(
 )
 def test_a_request_is_told_why_it_missed(report, monkeypatch, rid, words):
     monkeypatch.setenv("COLUMNS", "300")
-    assert words in " ".join(report(EXPLAINED, "--request", rid).split())
+    lines = [*EXPLAINED, ended("later", 1000, 928, 0, "new")]
+    assert words in " ".join(report(lines, "--request", rid).split())
 
 
 def test_a_salt_for_each_request_costs_bounded_memory(report):
     lines = [ended("r", 100, 0, 0, "new", f"{number:012x}") for number in range(3000)]
     tenants = report(lines, "--json")["tenants"]
     assert (len(tenants), tenants[0]["tenant"], tenants[0]["requests"]) == (1001, "others", 2000)
+
+
+@pytest.mark.parametrize(
+    ("asked", "logged", "found"),
+    [
+        ("cmpl-ab", "cmpl-ab-0-9f8e7d6c", True),
+        ("cmpl-ab-0-9f8e7d6c", "cmpl-ab-0-9f8e7d6c", True),
+        ("chatcmpl-ab", "chatcmpl-ab-9f8e7d6c", True),
+        ("chatcmpl-ab", "1_chatcmpl-ab-9f8e7d6c", True),
+        ("resp_ab", "resp_ab_0-9f8e7d6c", True),
+        ("embd-ab", "embd-ab-3-9f8e7d6c", True),
+        ("mine", "chatcmpl-mine-9f8e7d6c", True),
+        ("cmpl-a", "cmpl-ab-0-9f8e7d6c", False),
+        ("turn", "turn-1", False),
+        ("0", "r", False),
+        ("", "r", False),
+    ],
+)
+def test_a_request_is_found_by_the_id_of_its_reply(report, asked, logged, found):
+    report([match(logged, 9, 0, 0)], "--request", asked, status=0 if found else 1)
+
+
+def test_a_request_with_the_very_id_is_preferred(report):
+    lines = [match("job-1-2", 5, 0, 0), match("job-1", 7, 0, 0), match("job-1-3", 9, 0, 0)]
+    assert report(lines, "--request", "job-1", "--json")["total_tokens"] == 7
+
+
+def test_a_reply_with_an_id_of_its_own_leads_to_its_request_in_a_file_or_a_pipe(report):
+    lines = [*LINES, "[UC][I] [CacheReply] reply_id=msg_01 request_id=warm [1,1][routes.py:9,f]"]
+    expected = report(LINES, "--request", "warm", "--json")
+    assert report(lines, "--request", "msg_01", "--json") == expected
+    piped = CliRunner().invoke(cli, ["report", "--request=msg_01", "--json"], "\n".join(lines))
+    assert json.loads(piped.stdout) == expected
+
+
+def broke(rid, after, abandoned, computed, lost_ms):
+    fields = f" miss=diverged store=true abandoned_tokens={abandoned} lost_ms={lost_ms:.3f}"
+    return match(rid, after + computed, after, 0, after=" tenant=default" + fields)
+
+
+@pytest.mark.parametrize("takes_the_general_parser", [False, True])
+def test_breaks_are_ranked_by_time_and_scattered_ones_in_ranges(report, takes_the_general_parser):
+    lines = [
+        *(broke(f"tools-{n}", 64, 1000 + n, 5000, 100) for n in range(5)),
+        broke("late", 90_000, 2000, 2100, 900),
+        *(broke(f"thought-{n}", 4096 + 64 * n, 3000, 100, 10) for n in range(20)),
+    ]
+    if takes_the_general_parser:
+        lines = [text.replace(" dp_rank=", " other=1 dp_rank=") for text in lines]
+    assert [tuple(place.values()) for place in report(lines, "--json")["breaks"]] == [
+        (90_000, 90_000, 1, 2000, 2000, 0.9, "late"),
+        (64, 64, 5, 5010, 5010, 0.5, "tools-4"),
+        (4096, 5312, 20, 60_000, 2000, 0.2, "thought-9"),
+    ]
+    assert "4,096 to 5,312 20 2,000 0.2 seconds" in " ".join(report(lines).split())
+    assert "abandoned 2000 stored tokens" in report(lines, "--request", "late")
+
+
+def test_a_break_without_a_time_takes_the_speed_that_the_log_knows(report):
+    def seconds(*lines):
+        places = report([broke("a", 64, 500, 600, 0), *lines], "--json")["breaks"]
+        return [place["lost_seconds"] for place in places]
+
+    assert seconds() == [None]
+    assert seconds(broke("b", 128, 100, 600, 200)) == [1.0, 0.2]
+    assert seconds(load("c", 100, after=" saved_ms=400.000")) == [2.0]
+
+
+def test_many_hits_that_end_at_one_place_are_pointed_out(report):
+    stamped = [ended(f"r{n}", 9000 + n, 2048, 0, "new") for n in range(10)]
+    assert "10 requests with miss=new ended their hit after 2,048 tokens" in report(stamped)
+    growing = [ended(f"r{n}", 9000 + 64 * n, 8900 + 64 * n, 0, "new") for n in range(50)]
+    assert "timestamp" not in report(growing)
+
+
+def dropped(tier, reason, pages):
+    return f"[UC][W] [CacheDrop] tier={tier} reason={reason} pages={pages} [1,1][drops.py:9,f]"
+
+
+def test_every_dropped_page_is_counted(report):
+    lines = [*LINES, *[dropped("host", "queue_full", 93)] * 2, dropped("disk", "too_slow", 7)]
+    pages = report(lines, "--json")["dropped_pages"]
+    assert pages == {"host": {"queue_full": 186}, "disk": {"too_slow": 7}}
+    assert "host RAM queue_full 186" in " ".join(report(lines).split())
+
+
+def test_each_server_is_shown_and_their_sum(report, tmp_path):
+    files = {
+        "a.log": LINES[:5],
+        "a.log.1": LINES[5:],
+        "b.log": [*EXPLAINED, dropped("host", "stalled", 4)],
+        "ucm-pod-3-71.log": [match("x", 100, 0, 64), load("x", 64)],
+        "ucm-pod-3-72.log": [match("y", 100, 0, 0, dp=1)],
+        "worker.log": [load("x", 64, tp=1)],  # the second host of one replica
+    }
+    for name, lines in files.items():
+        (tmp_path / name).write_text("\n".join(lines))
+    result = report("", *files, "--json")
+    figures = ("server", "requests", "loads", "dropped_pages")
+    assert [[server[name] for name in figures] for server in result["servers"]] == [
+        ["a.log", 4, 2, {}],
+        ["b.log", 5, 2, {"host": {"stalled": 4}}],
+        ["ucm-pod-3", 2, 1, {}],
+    ]
+    assert (result["requests"], result["loads"], len(result["replicas"])) == (11, 5, 6)
+    assert result["loaded_bytes"] == sum(server["loaded_bytes"] for server in result["servers"])
+    text = " ".join(report("", *files).split())
+    assert "11 requests on 3 servers" in text and "b.log 5 4,040 " in text and "All 11 " in text
+    assert "Its lines are in b.log." in report("", *files, "--request", "gone")
+    assert report("", "a.log", "a.log.1", "--json") == report(TEXT, "--json")

@@ -6,8 +6,6 @@ import sys
 
 import pytest
 
-from ucm.analysis.logs import starts_of_events
-
 
 @pytest.fixture
 def served(tmp_path, monkeypatch):
@@ -35,18 +33,3 @@ def test_the_cpu_flags_follow_the_model_and_yield_to_a_config_file(served, tmp_p
     argv, _ = served("m", "--cpu", "--config", str(tmp_path / "server.yaml"))
     assert argv[:3] == ["serve", "m", "--enforce-eager"]
     assert "--block-size" not in argv
-
-
-@pytest.mark.parametrize(
-    ("asked", "logged", "found"),
-    [
-        ("cmpl-ab", "cmpl-ab-0-9f8e7d6c", True),
-        ("cmpl-ab-0-9f8e7d6c", "cmpl-ab-0-9f8e7d6c", True),
-        ("chatcmpl-ab", "chatcmpl-ab-9f8e7d6c", True),
-        ("cmpl-a", "cmpl-ab-0-9f8e7d6c", False),
-        ("turn", "turn-1", False),
-    ],
-)
-def test_a_request_is_found_by_the_id_of_its_reply(asked, logged, found):
-    line = f"[CacheMatch] request_id={logged} total_tokens=9\n".encode()
-    assert list(starts_of_events(line, asked.encode())) == ([0] if found else [])

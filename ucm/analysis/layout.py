@@ -11,13 +11,16 @@ from pathlib import Path
 
 import jinja2
 
+from ucm.analysis.breaks import MOST_PLACES
 from ucm.analysis.charts import COLOURS, GREY, Axis, Series, line_chart
-from ucm.analysis.report import Figures, Report, RequestHistory, miss_meaning, sentence
+from ucm.analysis.history import RequestHistory, sentence
+from ucm.analysis.report import Figures, Replica, Report, miss_meaning
 from ucm.analysis.tallies import EPOCH, PERCENTILES, Distribution, Timeline
 from ucm.units import format_duration, format_size
 
 TIER_NAMES = {"host": "host RAM", "disk": "SSD", "remote": "remote"}
 _MOST_TENANT_ROWS = 20
+_HIT_COLUMNS = [">Requests", ">Tokens", ">Device", ">ucm", ">RAM", ">SSD", ">Remote"]
 _TIME_COLUMNS = [*(f">p{percent}" for percent in PERCENTILES), ">max"]
 
 _TEMPLATE = Path(__file__).with_name("page.html")
@@ -35,6 +38,8 @@ class Section:
 def headline(report: Report) -> str:
     hits, timeline = report.total.hits, report.timeline
     requests = f"{hits.requests:,} request{'' if hits.requests == 1 else 's'}"
+    if report.servers:
+        requests += f" on {len(report.servers):,} servers"
     span = f" at {timeline.first}" if timeline.first else ""
     if timeline.first != timeline.last:
         span = f" from {timeline.first} to {timeline.last}"
@@ -50,7 +55,8 @@ def headline(report: Report) -> str:
 
 def report_sections(report: Report) -> list[Section]:
     total = report.total
-    sections = [_tiers(total), _misses(total), _tenants(report), _times(total), _problems(total)]
+    sections = [_tiers(total), _servers(report), _misses(total), _breaks(report), _tenants(report)]
+    sections += [_times(total), _problems(total), _dropped(total)]
     sections += [_replicas(report), _ranks(report), _slowest(total)]
     return [section for section in sections if section.rows]
 
@@ -80,17 +86,51 @@ def _misses(total: Figures) -> Section:
     return Section("Why hits ended", ["Reason", ">Requests", ">Share", "Meaning"], rows)
 
 
+def _servers(report: Report) -> Section:
+    rows = [
+        [name, *_hit_cells(one), f"{one.misses['diverged']:,}", f"{one.dropped_pages.total():,}"]
+        for name, one in [*report.servers.items(), ("All", report.total)]
+    ]
+    columns = ["Server", *_HIT_COLUMNS, ">Diverged", ">Dropped pages"]
+    return Section("Hits by server", columns, rows if report.servers else [])
+
+
+def _hit_cells(figures: Figures) -> list[str]:
+    hits = figures.hits
+    tokens = [hits.hit_hbm_tokens, hits.hit_external_tokens, *figures.tier_tokens.values()]
+    return [
+        f"{hits.requests:,}",
+        f"{hits.total_tokens:,}",
+        *(f"{hits.share(n):.1%}" for n in tokens),
+    ]
+
+
+def _breaks(report: Report) -> Section:
+    rows = []
+    for place in report.places[:MOST_PLACES]:
+        ends = dict.fromkeys((place.first_token, place.last_token))
+        lost = "unknown" if place.lost_seconds is None else _duration(place.lost_seconds)
+        counts = (f"{n:,}" for n in (place.requests, place.lost_tokens))
+        rows.append([" to ".join(f"{end:,}" for end in ends), *counts, lost, place.request_id])
+    title = "Where prefixes broke, the costliest place first"
+    if len(rows) < len(report.places):
+        title += f" ({len(rows)} of {len(report.places)})"
+    columns = ["After tokens", ">Requests", ">Lost tokens", ">Lost prefill", "Costliest request"]
+    return Section(title, columns, rows)
+
+
 def _tenants(report: Report) -> Section:
     rows = []
     for name, tenant in list(report.tenants.items())[:_MOST_TENANT_ROWS]:
         hits = tenant.hits
         shares = (f"{hits.share(n):.1%}" for n in (hits.hit_hbm_tokens, hits.hit_external_tokens))
         counts = f"{hits.requests:,}", f"{hits.total_tokens:,}"
-        rows.append([name, *counts, *shares, f"{tenant.misses['evicted']:,}"])
+        misses = (f"{tenant.misses[reason]:,}" for reason in ("diverged", "evicted"))
+        rows.append([name, *counts, *shares, *misses])
     title = "Hits by tenant"
     if len(rows) < len(report.tenants):
         title += f" (the {len(rows)} with the most tokens)"
-    columns = ["Tenant", ">Requests", ">Tokens", ">Device", ">ucm", ">Evicted misses"]
+    columns = ["Tenant", ">Requests", ">Tokens", ">Device", ">ucm", ">Diverged", ">Evicted"]
     return Section(title, columns, rows if set(report.tenants) != {"default"} else [])
 
 
@@ -120,25 +160,36 @@ def _problems(total: Figures) -> Section:
     return Section("Problems", ["Kind", "Reason", ">Times"], rows)
 
 
+def _dropped(total: Figures) -> Section:
+    rows = [
+        [TIER_NAMES.get(tier, tier), reason, f"{pages:,}"]
+        for (tier, reason), pages in total.dropped_pages.most_common()
+    ]
+    return Section("Pages that were not stored", ["Tier", "Reason", ">Pages"], rows)
+
+
 def _replicas(report: Report) -> Section:
-    rows = []
-    for replica, figures in report.replicas.items():
-        hits = figures.hits
-        tokens = [hits.hit_hbm_tokens, hits.hit_external_tokens, *figures.tier_tokens.values()]
-        counts = [f"{n:,}" for n in (*replica, hits.requests, hits.total_tokens)]
-        rows.append(counts + [f"{hits.share(n):.1%}" for n in tokens])
-    columns = ["DP", "Attn DP", "Requests", "Tokens", "Device", "ucm", "RAM", "SSD", "Remote"]
-    return Section("Hits by replica", [f">{name}" for name in columns], rows if rows[1:] else [])
+    rows = [[*_named(replica), *_hit_cells(one)] for replica, one in report.replicas.items()]
+    columns = [*_replica_columns(report), *_HIT_COLUMNS]
+    return Section("Hits by replica", columns, rows if rows[len(report.servers) or 1 :] else [])
 
 
 def _ranks(report: Report) -> Section:
     rows = [
-        [*map(str, rank), f"{totals.loads:,}", *_milliseconds(totals.load_ms)]
-        for rank, totals in report.ranks.items()
+        [*_named(replica), str(tp_rank), f"{totals.loads:,}", *_milliseconds(totals.load_ms)]
+        for replica, tp_rank, totals in report.ranks
         if totals.loads
     ]
-    columns = [">DP", ">Attn DP", ">TP", ">Loads", *_TIME_COLUMNS]
+    columns = [*_replica_columns(report), ">TP", ">Loads", *_TIME_COLUMNS]
     return Section("Load times by rank, in ms", columns, rows if rows[1:] else [])
+
+
+def _replica_columns(report: Report) -> list[str]:
+    return ["Server", ">DP", ">Attn DP"][not report.servers :]
+
+
+def _named(replica: Replica) -> list[str]:
+    return [str(part) for part in replica if part != ""]
 
 
 def _slowest(total: Figures) -> Section:
@@ -163,10 +214,10 @@ def html_page(report: Report, sections: list[Section], notes: list[str]) -> str:
 
 
 def _tokens_by_source(report: Report) -> dict[str, dict[str, float]]:
-    """For the whole log and for each replica. Only the lines of loads tell the tiers apart."""
-    rows = {"All": report.total}
-    if len(report.replicas) > 1:
-        rows |= {f"DP {dp}, attn DP {attn}": one for (dp, attn), one in report.replicas.items()}
+    """For all, and for each server or else replica. Only the lines of loads tell tiers apart."""
+    rows = {"All": report.total} | report.servers
+    if len(rows) == 1 and len(report.replicas) > 1:
+        rows |= {f"DP {dp}, attn DP {attn}": one for (_, dp, attn), one in report.replicas.items()}
     by_tier = all(one.loads or not one.hits.hit_external_tokens for one in rows.values())
 
     def sources(one: Figures) -> dict[str, float]:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ucm.analysis.breaks import Breaks
 from ucm.analysis.inputs import CHUNK_BYTES, read_chunks, whole_lines
 from ucm.analysis.tallies import Distribution, Hits, Timeline
 
@@ -23,16 +24,12 @@ _COLOUR_SIGNS = (b"\x1b", b"\\u001", b"\\x1", b"#033")
 # `journalctl -o json` writes a message with control characters as a list of bytes.
 _BYTE_LIST = re.compile(rb'"MESSAGE" ?: ?\[([0-9, ]{1,65536})\]')
 _EVENT = re.compile(
-    rb"\[(CacheMatch|CacheRematch|CacheLoad|CacheStage|CacheAudit|LookUp|Load)\] "
+    rb"\[(CacheMatch|CacheRematch|CacheLoad|CacheStage|CacheAudit|CacheDrop|LookUp|Load)\] "
     rb"(?:(load_completed|load_failed|mismatch) )?"
     rb'((?:[a-z_]{1,40}=[^\s"]{0,4096} ?){0,40})'
 )
 _TIME = re.compile(rb"\[(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\.\d{6})\]\[UC\]\[[A-Z]\] ")
 _HEADER_BYTES = len("[2026-12-25 08:51:53.123456][UC][I] ")
-# To the id of such a reply, vLLM adds the number of a completion's prompt and 8 random digits.
-_VLLM_REPLIES = (b"cmpl-", b"chatcmpl-", b"resp_")
-_VLLM_ENDING = re.compile(rb"(?:-\d{1,6})?(?:-[0-9a-f]{8})? ")
-_ENDING = re.compile(b" ")
 
 TIERS = ("host", "disk", "remote")
 SLOWEST_LOADS = 5
@@ -45,6 +42,7 @@ _WORD = r"\w{1,40}"
 _RANK_NAMES = ("dp_rank", "attn_dp_rank", "tp_rank")
 _RANKS = "(" + " ".join(rf"{name}=\d{{1,5}}" for name in _RANK_NAMES) + ")"
 _MATCH_FIELDS = dict.fromkeys(("total_tokens", "hit_hbm_tokens", "hit_external_tokens"), _COUNT)
+_DROP_FIELDS = {"tier": _WORD, "reason": _WORD, "pages": _COUNT}
 _LOAD_FIELDS = {
     **dict.fromkeys(("tokens", "host_tokens", "disk_tokens", "remote_tokens", "bytes"), _COUNT),
     **dict.fromkeys(("stage_ms", "load_ms"), _TIME_MS),
@@ -88,18 +86,6 @@ def event_at(text: bytes, start: int) -> Event | None:
     return Event(time_before(text, start), (found[2] or found[1]).decode(), fields)
 
 
-def starts_of_events(text: bytes, token: bytes) -> Iterator[int]:
-    """Where the events of one request begin."""
-    needle = b" request_id=" + token
-    ending = _VLLM_ENDING if token.startswith(_VLLM_REPLIES) else _ENDING
-    at = text.find(needle)
-    while at >= 0:
-        start = text.rfind(b"[", max(at - 40, 0), at)
-        if start >= 0 and ending.match(text, at + len(needle)):
-            yield start
-        at = text.find(needle, at + 1)
-
-
 def printable(text: bytes) -> str:
     """Safe on a terminal, also if the log was not written by ucm."""
     return re.sub(rb"[^ -~]", lambda byte: b"%%%02X" % byte[0][0], text).decode()
@@ -118,26 +104,23 @@ def _captured(fields: dict[str, str]) -> str:
 # parser.
 _SCANNER = re.compile(
     (
-        rf"\[Cache(?:Match\] request_id=\S{{1,4096}} {_captured(_MATCH_FIELDS)}{_RANKS}"
-        rf"((?: [a-z_]{{1,40}}={_WORD}){{0,8}})"
+        rf"\[Cache(?:Match\] request_id=(\S{{1,4096}}) {_captured(_MATCH_FIELDS)}{_RANKS}"
+        rf"((?: [a-z_]{{1,40}}=[\w.]{{1,40}}){{0,8}})"
         rf"|Load\] load_completed request_id=(\S{{1,4096}}) success=True "
         rf"{_captured(_LOAD_FIELDS)}{_RANKS}(?: saved_ms=)?((?<==){_TIME_MS}|)"
-        r"|(?:Match|Load|Stage|Audit)\] )"
+        r"|(?:Match|Load|Stage|Audit|Drop)\] )"
     ).encode()
 )
-_MATCH_GROUPS, _LOAD_GROUPS = (1, 2, 3, 4, 5), tuple(range(6, 16))
+_MATCH_GROUPS, _LOAD_GROUPS = tuple(range(1, 7)), tuple(range(7, 17))
 
 Rows = list[tuple[bytes, ...]]
 
 
 class Rank(NamedTuple):
+    source: str  # the log in which it was found, or several that are known to be of one server
     dp_rank: int
     attn_dp_rank: int
     tp_rank: int
-
-    @property
-    def replica(self) -> tuple[int, int]:
-        return self.dp_rank, self.attn_dp_rank
 
 
 class SlowLoad(NamedTuple):
@@ -172,9 +155,11 @@ class Summary:
         self.ranks: defaultdict[Rank, RankTotals] = defaultdict(RankTotals)
         self.timeline = Timeline()
         self.tenants: defaultdict[str, TenantTotals] = defaultdict(TenantTotals)
+        self.breaks = Breaks()
+        self.dropped: defaultdict[str, Counter[tuple[str, str]]] = defaultdict(Counter)  # by source
         self.incomplete_lines = 0
 
-    def scan(self, text: bytes) -> None:
+    def scan(self, text: bytes, source: str = "") -> None:
         """Takes whole lines. Rows are gathered first, so that they are summed by column."""
         matches: defaultdict[tuple[bytes, bytes, str], Rows] = defaultdict(list)
         loads: defaultdict[bytes, Rows] = defaultdict(list)
@@ -188,27 +173,33 @@ class Summary:
                 row = found.group(*_LOAD_GROUPS)
                 loads[row[-2]].append(row)
             elif event := event_at(text, found.start()):
-                self.add(event)
+                self.add(event, source)
         for (ranks, later_fields, second), rows in matches.items():
-            self._add_matches(_rank(ranks), second, _later_fields(later_fields), rows)
+            self._add_matches(_rank(source, ranks), second, _later_fields(later_fields), rows)
         for ranks, rows in loads.items():
-            self._add_loads(_rank(ranks), rows)
+            self._add_loads(_rank(source, ranks), rows)
 
-    def add(self, event: Event) -> bool:
+    def add(self, event: Event, source: str) -> bool:
         """Returns False, and counts an incomplete line, if the event lacks a field."""
         try:
-            self._add(event)
+            self._add(event, source)
         except KeyError:
             # A warning in plain words may carry the same tag. It has no fields, and is not counted.
             self.incomplete_lines += bool(event.fields)
             return False
         return True
 
-    def _add(self, event: Event) -> None:
-        rank = Rank(*map(int, _values(event, dict.fromkeys(_RANK_NAMES, r"\d{1,5}"))))
+    def _add(self, event: Event, source: str) -> None:
+        if event.kind == "CacheDrop":
+            tier, reason, pages = (each.decode() for each in _values(event, _DROP_FIELDS))
+            causes = self.dropped[source]
+            is_kept = (tier, reason) in causes or len(causes) < len(TIERS) * _MOST_REASONS
+            causes[(tier, reason) if is_kept else ("other", "other")] += int(pages)
+            return
+        rank = Rank(source, *map(int, _values(event, dict.fromkeys(_RANK_NAMES, r"\d{1,5}"))))
         token = event.fields["request_id"].encode()
         if event.kind == "CacheMatch":
-            row = _values(event, _MATCH_FIELDS)
+            row = token, *_values(event, _MATCH_FIELDS)
             self._add_matches(rank, event.time[:_SECOND_CHARS], event.fields, [row])
         elif event.kind == "load_completed" and event.fields["success"] == "True":
             saved = _values(event, {"saved_ms": _TIME_MS}) if "saved_ms" in event.fields else (b"",)
@@ -221,7 +212,7 @@ class Summary:
             self._add_problem(rank, "audit_mismatches", event)
 
     def _add_matches(self, rank: Rank, second: str, fields: dict[str, str], rows: Rows) -> None:
-        total, on_device, external, *_ = zip(*rows, strict=True)
+        _, total, on_device, external, *_ = zip(*rows, strict=True)
         hits = Hits(len(rows), *(sum(map(int, column)) for column in (total, on_device, external)))
         self.ranks[rank].hits.add(hits)
         self.timeline.add(second, hits)
@@ -232,6 +223,14 @@ class Summary:
             misses.append(tenant.misses)
         for reasons in misses if fields.get("miss") else ():
             reasons[_bounded(fields["miss"], reasons, _MOST_REASONS)] += len(rows)
+        if fields.get("miss") == "new":
+            for row in rows:
+                self.breaks.add_new(int(row[1]), int(row[2]) + int(row[3]))
+        elif re.fullmatch(_COUNT, abandoned := fields.get("abandoned_tokens", "")):
+            timed = re.fullmatch(_TIME_MS, fields.get("lost_ms", ""))
+            for row in rows:
+                tokens = int(row[1]), int(row[2]) + int(row[3]), int(abandoned)
+                self.breaks.add(printable(row[0]), *tokens, float(timed[0]) if timed else 0.0)
 
     def _add_loads(self, rank: Rank, rows: Rows) -> None:
         ids, tokens, host, disk, remote, sizes, stage_ms, load_ms, *_ = zip(*rows, strict=True)
@@ -268,8 +267,8 @@ def _later_fields(text: bytes) -> dict[str, str]:
 
 
 @functools.lru_cache(1024)
-def _rank(text: bytes) -> Rank:
-    return Rank(*map(int, re.findall(rb"\d+", text)))
+def _rank(source: str, text: bytes) -> Rank:
+    return Rank(source, *map(int, re.findall(rb"\d+", text)))
 
 
 def _values(event: Event, patterns: dict[str, str]) -> tuple[bytes, ...]:

@@ -1,51 +1,19 @@
-"""What a report says of all requests or of one, before it is laid out as JSON, text or HTML."""
+"""What a report says of all requests, before it is laid out as JSON, text or HTML."""
 
 from __future__ import annotations
 
+import bisect
 import heapq
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict
 from typing import NamedTuple
 
-from ucm.analysis.logs import (
-    SLOWEST_LOADS,
-    TIERS,
-    Event,
-    Rank,
-    RankTotals,
-    Summary,
-    event_at,
-    starts_of_events,
-)
+from ucm.analysis.breaks import MOST_PLACES
+from ucm.analysis.logs import SLOWEST_LOADS, TIERS, RankTotals, Summary
 from ucm.analysis.tallies import Distribution, Hits
-from ucm.logger import escape
 
 PROBLEMS = ("failed_loads", "shortened_hits", "audit_mismatches")
-
-_MOST_EVENTS = 1000
-_TOKEN_FIELDS = ("total_tokens", "hit_hbm_tokens", "hit_external_tokens")
-
-_SENTENCES = {
-    "CacheMatch": "Of {total_tokens} prompt tokens, {hit_hbm_tokens} were on the device and "
-    "{hit_external_tokens} in ucm.",
-    "CacheRematch": "Matched again at {sequence_tokens} tokens: {hit_hbm_tokens} on the device, "
-    "{hit_external_tokens} in ucm.",
-    "LookUp": "Looked up {remaining_query_pages} pages and found {hit_external_pages}, in "
-    "{lookup_ms} ms.",
-    "Load": "Queued a load of {pools}.",
-    "load_completed": "Loaded {tokens} tokens (host {host_tokens}, disk {disk_tokens}, remote "
-    "{remote_tokens}) in {load_ms} ms, after {stage_ms} ms of staging.",
-    "load_failed": "The load failed: {reason}.",
-    "CacheStage": "Staging brought {staged_tokens} of {wanted_tokens} tokens into RAM: {reason}.",
-    "mismatch": "The audit found {wrong_pages} of {pages} pages of {pool} wrong on the device.",
-}
-# For the logs of 0.1.0, which give no reason.
-_MISS_ADVICE = (
-    "ucm supplied nothing. Either no further whole page of this prefix had been stored, or it was "
-    "evicted, or it lies in another namespace, which 'ucm status' shows."
-)
 
 # A reason is worth advice once it ends this share of all hits.
 _NOTABLE_SHARE = 0.1
@@ -54,15 +22,16 @@ _NOTABLE_SHARE = 0.1
 class Figures:
     """The figures of one replica, or of several together. Each request is counted once."""
 
-    def __init__(self, replicas: Iterable[dict[Rank, RankTotals]]) -> None:
+    def __init__(self, replicas: Iterable[list[RankTotals]]) -> None:
         self.hits = Hits()
         self.problems: dict[str, Counter[str]] = {kind: Counter() for kind in PROBLEMS}
         self.misses: Counter[str] = Counter()
+        self.dropped_pages: Counter[tuple[str, str]] = Counter()  # by tier and reason
         self.loaded_bytes = 0
         counted: list[RankTotals] = []
         for ranks in replicas:
             counted += _counted_ranks(ranks)
-            self._add_replica(list(ranks.values()))
+            self._add_replica(ranks)
         self.loads = sum(rank.loads for rank in counted)
         self.saved_seconds = round(sum(rank.saved_ms for rank in counted) / 1000, 6)
         self.tier_tokens = {t: sum(rank.tier_tokens[t] for rank in counted) for t in TIERS}
@@ -96,6 +65,12 @@ class Figures:
         }
 
 
+class Replica(NamedTuple):
+    server: str  # empty if the logs are of one server
+    dp_rank: int
+    attn_dp_rank: int
+
+
 class Report:
     def __init__(self, summary: Summary) -> None:
         self.timeline = summary.timeline
@@ -103,27 +78,50 @@ class Report:
         self.tenants = dict(
             sorted(summary.tenants.items(), key=lambda item: (-item[1].hits.total_tokens, item[0]))
         )
-        self.ranks = dict(sorted(summary.ranks.items()))
-        replicas: defaultdict[tuple[int, int], dict[Rank, RankTotals]] = defaultdict(dict)
-        for rank, totals in self.ranks.items():
-            replicas[rank.replica][rank] = totals
+        server_of = _servers_by_source(summary)
+        self.ranks = [
+            (Replica(server_of[rank.source], rank.dp_rank, rank.attn_dp_rank), rank.tp_rank, totals)
+            for rank, totals in summary.ranks.items()
+        ]
+        self.ranks.sort(key=lambda rank: rank[:2])
+        replicas: defaultdict[Replica, list[RankTotals]] = defaultdict(list)
+        for replica, _, totals in self.ranks:
+            replicas[replica].append(totals)
         self.total = Figures(replicas.values())
         self.replicas = {replica: Figures([ranks]) for replica, ranks in replicas.items()}
+        self.servers = {
+            server: Figures(ranks for each, ranks in replicas.items() if each.server == server)
+            for server in sorted(set(server_of.values()) - {""})
+        }
+        for source, pages in summary.dropped.items():
+            self.total.dropped_pages.update(pages)
+            if server := server_of[source]:
+                self.servers[server].dropped_pages.update(pages)
+        loaded_tokens = sum(self.total.tier_tokens.values()) or 1
+        self.places = summary.breaks.places(self.total.saved_seconds * 1000 / loaded_tokens)
+        self.notes = _miss_advice(self.total.misses)
+        self.notes += summary.breaks.crowd_note(self.total.hits.computed_tokens)
 
     def as_json(self) -> dict[str, object]:
         return {
             **self.total.as_json(),
+            "dropped_pages": _dropped_as_json(self.total),
             "first_time": self.timeline.first or None,
             "last_time": self.timeline.last or None,
             "incomplete_lines": self.incomplete_lines,
+            "servers": [
+                {"server": name, **one.as_json(), "dropped_pages": _dropped_as_json(one)}
+                for name, one in self.servers.items()
+            ],
             "replicas": [
-                {"dp_rank": dp_rank, "attn_dp_rank": attn_dp_rank, **figures.as_json()}
-                for (dp_rank, attn_dp_rank), figures in self.replicas.items()
+                replica._asdict() | one.as_json() for replica, one in self.replicas.items()
             ],
             "ranks": [
-                {**rank._asdict(), "loads": totals.loads, "load_ms": totals.load_ms.figures()}
-                for rank, totals in self.ranks.items()
+                replica._asdict()
+                | {"tp_rank": tp_rank, "loads": totals.loads, "load_ms": totals.load_ms.figures()}
+                for replica, tp_rank, totals in self.ranks
             ],
+            "breaks": [place._asdict() for place in self.places[:MOST_PLACES]],
             "slowest_loads": [load._asdict() for load in self.total.slowest],
             "tenants": [
                 {"tenant": name, **_hits_as_json(one.hits), "misses": dict(one.misses)}
@@ -132,93 +130,37 @@ class Report:
         }
 
 
+def _servers_by_source(summary: Summary) -> dict[str, str]:
+    """Only one rank of a replica logs matches, so a log without any is of another log's server.
+
+    It joins the last log before it that has some. A sole server needs no name.
+    """
+    servers = sorted(
+        {rank.source for rank, totals in summary.ranks.items() if totals.hits.requests}
+    )
+    sources = {rank.source for rank in summary.ranks} | summary.dropped.keys()
+    if len(servers) < 2:
+        return dict.fromkeys(sources, "")
+    return {each: servers[max(bisect.bisect(servers, each) - 1, 0)] for each in sources}
+
+
+def _dropped_as_json(figures: Figures) -> dict[str, dict[str, int]]:
+    tiers: defaultdict[str, dict[str, int]] = defaultdict(dict)
+    for (tier, reason), pages in figures.dropped_pages.most_common():
+        tiers[tier][reason] = pages
+    return tiers
+
+
 def _hits_as_json(hits: Hits) -> dict[str, object]:
     return {**asdict(hits), "hit_rate": hits.share(hits.hit_hbm_tokens + hits.hit_external_tokens)}
 
 
-def _counted_ranks(ranks: dict[Rank, RankTotals]) -> list[RankTotals]:
+def _counted_ranks(ranks: list[RankTotals]) -> list[RankTotals]:
     """The ranks that log matches. If these logs lack their loads, the rank with most loads."""
-    designated = [totals for totals in ranks.values() if totals.hits.requests]
+    designated = [totals for totals in ranks if totals.hits.requests]
     if any(totals.loads for totals in designated):
         return designated
-    return [max(ranks.values(), key=lambda totals: totals.loads)]
-
-
-class RequestHistory:
-    """The events of one request. Its id may be given as the client sent it or as it is logged."""
-
-    def __init__(self, request_id: str, summary: Summary) -> None:
-        self.token = escape(request_id)
-        self.events: list[Event] = []
-        self.omitted_events = 0
-        self._summary = summary
-        self._spellings = {self.token.encode(), request_id.encode(errors="backslashreplace")}
-
-    def scan(self, text: bytes) -> None:
-        for start in sorted(
-            at for token in self._spellings for at in starts_of_events(text, token)
-        ):
-            event = event_at(text, start)
-            if event is None or not self._summary.add(event):
-                continue
-            if len(self.events) < _MOST_EVENTS:
-                self.events.append(event)
-                self.token = event.fields["request_id"]
-            else:
-                self.omitted_events += 1
-
-    def in_order(self) -> list[Event]:
-        return sorted(self.events, key=lambda event: event.time)
-
-    def notes(self) -> list[str]:
-        matches = [event.fields for event in self.events if event.kind == "CacheMatch"]
-        notes = []
-        if len(matches) > 1:
-            notes.append(f"{len(matches):,} requests used this id.")
-        elif not matches:
-            notes.append("Its [CacheMatch] line is not in these logs.")
-        elif reason := matches[0].get("miss"):
-            total, *hits = (int(matches[0][name]) for name in _TOKEN_FIELDS)
-            notes.append(_explain_miss(reason, total, sum(hits)))
-        elif matches[0]["hit_external_tokens"] == "0":
-            was_cut = any(event.kind == "CacheStage" for event in self.events)
-            notes.append("Its pages were found, but not staged." if was_cut else _MISS_ADVICE)
-        if self.omitted_events:
-            notes.append(f"{self.omitted_events:,} more events are counted but not listed.")
-        return notes
-
-    def as_json(self) -> dict[str, object]:
-        return {
-            "request_id": self.token,
-            "events": [asdict(event) | {"fields": _typed(event)} for event in self.in_order()],
-            "omitted_events": self.omitted_events,
-            "notes": self.notes(),
-        }
-
-
-def sentence(event: Event) -> str:
-    if event.fields.get("success") == "False":
-        return "The load did not succeed."
-    text = _SENTENCES.get(event.kind, "")
-    if "tenant" in event.fields:
-        text += " Its tenant is {tenant}."
-    if event.fields.get("saved_ms", "0").strip("0."):
-        text += " That saved an estimated {saved_ms} ms of prefill."
-    return re.sub(r"{(\w+)}", lambda name: event.fields.get(name[1], "?"), text)
-
-
-def _typed(event: Event) -> dict[str, object]:
-    def typed(value: str) -> object:
-        if re.fullmatch(r"\d{1,18}(\.\d{1,12})?", value):
-            return float(value) if "." in value else int(value)
-        return {"True": True, "False": False}.get(value, value)
-
-    # A tenant's digest may happen to be all digits.
-    fields = {
-        name: text if name == "tenant" else typed(text) for name, text in event.fields.items()
-    }
-    del fields["request_id"]
-    return fields
+    return [max(ranks, key=lambda totals: totals.loads)]
 
 
 class _Miss(NamedTuple):
@@ -229,6 +171,10 @@ class _Miss(NamedTuple):
 _MISSES = {
     "complete": _Miss("No whole page was left to find."),
     "new": _Miss("The next page had not been stored."),
+    "diverged": _Miss(
+        "The request left a stored conversation before its end.",
+        "Give 'ucm explain' such a request and the one before it, to see what changed.",
+    ),
     "evicted": _Miss(
         "The next page had been evicted.",
         "A larger tier would help, and 'ucm simulate' shows by how much.",
@@ -248,9 +194,10 @@ _MISSES = {
     "uncacheable": _Miss("The request is of a kind that cannot use the cache."),
     "recheck": _Miss("The next page was computed again, to compare it with the stored one."),
 }
-_NEW_DETAIL = (
-    "No earlier request with this salt, adapter and model began with the same tokens, or else its "
-    "pages were never stored, were cleared, or left too long ago to be remembered."
+_NEW_AT_START = "No earlier request with this salt, adapter and model had the same first page"
+_NEW_AFTER_HIT = "The request adds to an earlier prompt, or goes its own way after a shared start"
+_NEVER_STORED = (
+    ", or else the pages were never stored, were cleared, or left too long ago to be remembered."
 )
 
 
@@ -258,17 +205,19 @@ def miss_meaning(reason: str) -> str:
     return _MISSES.get(reason, _Miss("")).meaning
 
 
-def _explain_miss(reason: str, prompt_tokens: int, hit_tokens: int) -> str:
+def explain_miss(reason: str, prompt_tokens: int, hit_tokens: int) -> str:
     """Why one request's hit ended where it did."""
     if reason == "complete" and hit_tokens == 0:
         return f"Nothing could hit: its {prompt_tokens:,} tokens are not more than one page."
     rest = max(prompt_tokens - hit_tokens, 0)
     head = f"{rest:,} of {prompt_tokens:,} tokens were computed (miss={reason})."
-    detail = _NEW_DETAIL if reason == "new" else _MISSES.get(reason, _Miss("")).advice
+    detail = _MISSES.get(reason, _Miss("")).advice
+    if reason == "new":
+        detail = (_NEW_AFTER_HIT if hit_tokens else _NEW_AT_START) + _NEVER_STORED
     return " ".join(filter(None, (head, miss_meaning(reason), detail)))
 
 
-def miss_advice(misses: Counter[str]) -> list[str]:
+def _miss_advice(misses: Counter[str]) -> list[str]:
     total = misses.total()
     return [
         f"{requests / total:.0%} of requests ended their hit with miss={name}. {reason.advice}"

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
+import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 import click
 
-from ucm.analysis.inputs import DamagedArchive
+from ucm.analysis.history import RequestHistory
+from ucm.analysis.inputs import CHUNK_BYTES, DamagedArchive, display_name
 from ucm.analysis.layout import Section, headline, history_section, html_page, report_sections
-from ucm.analysis.logs import Summary, read_log
-from ucm.analysis.report import Report, RequestHistory, miss_advice
+from ucm.analysis.logs import Summary, printable, read_log
+from ucm.analysis.report import Report
 from ucm.cli.common import (
     OUTPUT_FILE,
     Failure,
@@ -25,6 +29,9 @@ from ucm.cli.common import (
     table,
 )
 
+# What tells a rotated file from the others of its log, and one process's file from its host's.
+_ROTATION = re.compile(r"(?:(?<=\.log)[-.][\d._-]*\d)?(?:\.(?:gz|zst|xz|bz2))?$")
+_PROCESS = re.compile(r"((?:^|/)ucm-[^/]+)-\d+\.log$")
 _NO_REQUESTS = (
     "No [CacheMatch] line was found. A server writes one for each request to its standard output, "
     "if ucm is on and UCM_LOG_LEVEL is info or debug."
@@ -45,20 +52,23 @@ def command(
     come in any order, with the prefixes or JSON of kubectl, Docker, journald or syslog. Other
     programs' lines are skipped, but a logged prompt that quotes one of ucm's lines counts as one.
 
+    Each file counts as one server, which is shown beside the sum. The rotated files of a log count
+    as one, and so do the files that one host wrote to UCM_LOG_PATH.
+
     A tier's tokens are those that were loaded from it. Their sum exceeds ucm's hits if a retracted
     request loads again, and falls short if a request is aborted. Staging times cover only the loads
     from SSD or remote. Percentiles are exact for 2,048 distinct values, and else within 0.5%.
 
     \b
-    ucm report server.log server.log.1.gz --html report.html
+    ucm report a.log a.log.1.gz b.log --html report.html
     kubectl logs my-pod | ucm report --request 3f2a9c
     """
     paths = _paths(logs)
     refuse_to_overwrite(html, paths)
-    summary = Summary()
-    history = None if request_id is None else RequestHistory(request_id, summary)
-    warnings = _read(paths, history.scan if history else summary.scan)
-    report = Report(summary)
+    summary, sources = Summary(), _sources(paths)
+    history = None if request_id is None else RequestHistory(request_id)
+    warnings = _search(sources, history) if history else _read(sources, summary.scan)
+    report = Report(history.summary if history else summary)
     if report.incomplete_lines:
         warnings.append(f"Skipped {count(report.incomplete_lines, 'line')} that lacked fields.")
     if not history and not report.total.hits.requests:
@@ -67,13 +77,16 @@ def command(
         click.echo(f"Warning: {warning}", err=True)
     if history and not history.events:
         raise Failure(
-            f"Request {history.token} is not in these logs. Use the 'id' of its response, "
-            "which in SGLang is the request's 'rid'."
+            f"Request {history.token} is not in these logs. Give the 'id' of its reply, and the "
+            "log of the server that answered."
         )
     if history:
         sections, notes = [history_section(history)], history.notes()
+        if len(set(sources.values())) > 1:
+            found_in = sorted({rank.source for rank in history.summary.ranks})
+            notes.append(f"Its lines are in {', '.join(found_in)}.")
     else:
-        sections, notes = report_sections(report), miss_advice(report.total.misses)
+        sections, notes = report_sections(report), report.notes
     if as_json:
         print_json(report.as_json() | (history.as_json() if history else {}))
     else:
@@ -95,15 +108,49 @@ def _paths(logs: tuple[str, ...]) -> list[str]:
     return list(paths.values())
 
 
-def _read(paths: list[str], scan: Callable[[bytes], None]) -> list[str]:
+def _sources(paths: list[str]) -> dict[str, str]:
+    """A name for each file, which the files of one server share."""
+    names = [os.path.abspath(path) for path in paths if path != "-"]
+    folder = os.path.commonpath([os.path.dirname(name) for name in names]) if names else ""
+
+    def name(path: str) -> str:
+        short = display_name(path) if path == "-" else os.path.relpath(path, folder)
+        return printable(os.fsencode(_PROCESS.sub(r"\1", _ROTATION.sub("", short))))
+
+    return {path: name(path) for path in paths}
+
+
+def _read(sources: dict[str, str], scan: Callable[[bytes, str], None]) -> list[str]:
     warnings = []
-    with read_progress(paths) as on_read:
-        for path in paths:
+    with read_progress(list(sources)) as on_read:
+        for path, source in sources.items():
             try:
                 for text in read_log(path, on_read):
-                    scan(text)
+                    scan(text, source)
             except DamagedArchive as error:
                 warnings.append(f"{error} The lines before the damage are counted.")
+    return warnings
+
+
+def _search(sources: dict[str, str], history: RequestHistory) -> list[str]:
+    """A reply's id may lead to another, so what came through a pipe waits in a nameless file."""
+    files = {path: name for path, name in sources.items() if path != "-" and os.path.isfile(path)}
+    piped = {name for path, name in sources.items() if path not in files}
+    with ExitStack() as stack:
+        spools = {name: stack.enter_context(tempfile.TemporaryFile()) for name in piped}
+
+        def scan(text: bytes, source: str) -> None:
+            history.scan(text, source)
+            if source in spools and not history.events:
+                spools[source].write(text)
+
+        warnings = _read(sources, scan)
+        if history.follow_aliases():
+            _read(files, history.scan)
+            for source, spool in spools.items():
+                spool.seek(0)
+                while lines := spool.readlines(CHUNK_BYTES):
+                    history.scan(b"".join(lines), source)
     return warnings
 
 
