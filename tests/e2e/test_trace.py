@@ -46,16 +46,18 @@ def test_simulate_is_within_two_points_of_the_server(server, tmp_path):
     with Folders(host_size="52MiB", disk_size=0) as folders:
         server.reopen(folders=folders, UCM_TRACE_PATH=tmp_path)
         hit_rate = converse(server, 120)
-        pages = admin.status(options(folders.host)).host.pages
+        tier = admin.status(options(folders.host)).host
+        pages = tier.pages
         server.reset()
     result = simulate(tmp_path, 120, pages)
     print(f"{pages} pages: the server hit {hit_rate:.4f}, the simulation {result['hit_rate']:.4f}")
     assert result["hit_rate"] == pytest.approx(hit_rate, abs=0.02)
+    assert result["capacity_bytes"] == tier.used_bytes
 
 
 @on("tp2", "vllm_tp1")
 def test_with_no_ram_tier_ucm_only_traces(server, tmp_path):
-    ids = models.prompt(200)
+    ids, (config,) = models.prompt(200), server.whole_log.events("CacheConfig")[:1]
     with Folders(host_size=0) as folders:
         server.reopen(folders=folders, UCM_TRACE_PATH=tmp_path)
         first = server.generate(ids, 40)
@@ -65,4 +67,6 @@ def test_with_no_ram_tier_ucm_only_traces(server, tmp_path):
         assert not [*folders.host.iterdir(), *folders.disk.iterdir()]
         server.reset()
     # The second prompt would have hit the first one's output too.
-    assert simulate(tmp_path, 2, 100)["hit_rate"] == pytest.approx(224 / 440)
+    result = simulate(tmp_path, 2, 100)
+    assert result["hit_rate"] == pytest.approx(224 / 440)
+    assert result["capacity_bytes"] == 100 * config["page_bytes"]

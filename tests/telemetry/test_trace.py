@@ -8,6 +8,9 @@ import pytest
 from click.testing import CliRunner
 
 from ucm.cli.main import cli
+from ucm.config import read_settings
+from ucm.ranks import Ranks
+from ucm.store import PageFormat
 from ucm.telemetry import trace
 from ucm.telemetry.trace import Prompt, TraceWriter
 
@@ -26,8 +29,8 @@ def lines(folder):
     return sorted(found, key=lambda line: line["timestamp"])
 
 
-def simulate(folder, status=0):
-    flags = ["simulate", str(folder), "--json", "--capacity-blocks", "1000"]
+def simulate(*arguments, status=0):
+    flags = ["simulate", *map(str, arguments), "--json", "--capacity-blocks", "1000"]
     result = CliRunner().invoke(cli, flags, catch_exceptions=False)
     assert result.exit_code == status, result.output
     return result.output if status else json.loads(result.stdout)
@@ -44,9 +47,57 @@ def test_ids_are_shared_only_by_one_prefix_of_one_scope_under_one_key(tmp_path):
     assert len(first) == 9
     assert [len(set(first) & set(other)) for other in others] == [2, 0, 0, 0]
     assert {name for line in lines(tmp_path / "a") for name in line} == {
-        *("ucm_trace", "timestamp", "block_tokens", "input_length", "hash_ids")
+        *("ucm_trace", "timestamp", "ids_of", "block_tokens", "input_length", "hash_ids")
     }
     assert (tmp_path / "a" / ".key").stat().st_mode & 0o077 == 0
+
+
+def trace_host(folder, secret, formats=(), page_size=16):
+    settings = read_settings(environ={"UCM_TRACE_PATH": str(folder), "UCM_SECRET": secret})
+    writer = trace.open_trace(settings, Ranks(), page_size, "m", formats)
+    writer.requested(Prompt(TOKENS))
+    writer.close()
+    return folder
+
+
+def test_hosts_share_ids_under_one_secret_and_leave_no_key_behind(tmp_path):
+    a, b = (trace_host(tmp_path / name, "s" * 32) for name in "ab")
+    result = simulate(a, b, a, next(b.iterdir()))  # What is named twice counts once.
+    assert (result["requests"], result["hit_rate"]) == (2, 144 / 320)
+    assert [path.suffix for path in a.iterdir()] == [".jsonl"]
+    assert "sss" not in next(a.iterdir()).read_text()
+
+
+@pytest.mark.parametrize("secrets", [("s" * 32, "t" * 32), ("none", "none")])
+def test_hosts_that_share_no_secret_are_not_taken_for_a_fleet(tmp_path, secrets):
+    a, b = map(trace_host, (tmp_path / "a", tmp_path / "b"), secrets)
+    assert not {*lines(a)[0]["hash_ids"]} & {*lines(b)[0]["hash_ids"]}
+    assert "same UCM_SECRET" in simulate(a, b, status=2)
+    for path in b.glob("*.jsonl"):
+        path.rename(a / path.name)
+    assert "may share no ids" in CliRunner().invoke(cli, ["simulate", str(a)]).stderr
+
+
+def test_the_size_of_a_page_is_the_servers_own_unless_another_is_asked_for(tmp_path):
+    config = {"num_hidden_layers": 2, "num_attention_heads": 2, "hidden_size": 64}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    formats = [PageFormat("kv", 4096, parts=2), PageFormat("state", 100, chained=False)]
+    folder = trace_host(tmp_path / "a", "none", formats, page_size=8)
+    for flags in ([], ["--model", tmp_path]):
+        result = simulate(folder, *flags)
+        assert result["capacity_bytes"] == 1000 * 2 * 2 * 8192
+        assert "server's own" in result["size_basis"] and "not counted" in result["size_basis"]
+    result = simulate(folder, "--model", tmp_path, "--kv-dtype", "fp8")
+    assert result["bytes_per_token"] == 256 and "assume fp8" in result["size_basis"]
+
+
+def test_a_trace_of_version_1_still_opens(tmp_path):
+    line = '{"ucm_trace":1,"timestamp":1.5,"block_tokens":16,"input_length":40,"hash_ids":[7,8]}\n'
+    (tmp_path / "trace-1.jsonl").write_text(line * 2)
+    result = simulate(tmp_path, "--layers=1", "--kv-heads=1", "--head-dim=8")
+    assert (result["hit_rate"], result["bytes_per_token"]) == (32 / 80, 32)
+    assert "assume bf16" in result["size_basis"]
+    assert not CliRunner().invoke(cli, ["simulate", str(tmp_path)]).stderr
 
 
 def test_the_hit_rate_is_in_tokens_and_knows_outputs_and_opt_outs(tmp_path):

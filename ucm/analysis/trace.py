@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 import json
 import math
 import os
@@ -20,19 +21,24 @@ from ucm.analysis.inputs import BadJson, InputError, display_name, read_chunks, 
 
 _EXAMPLE = 'A trace has one request a line, as in {"hash_ids": [0, 1, 2]}.'
 _MOST_TOKENS = 1 << 32
+_VERSIONS = (1, 2)
 
 
 @dataclass
 class TraceInput:
     replay: _replay.Trace = field(default_factory=_replay.Trace)
     block_tokens: int | None = None  # as far as the lines show it
+    block_bytes: int | None = None  # in a tier, as the latest line that says so has it
+    has_windows: bool = False  # whether windows or recurrent states take more room than that
     is_in_time_order: bool = True
+    shares_ids: bool = True  # False if some requests could not hit those of another host or time
 
 
 class _Line(NamedTuple):
     timestamp: float | None
     block_ids: array[int]
     fields: dict[str, Any]
+    source: str  # the file or folder that the user named
 
 
 def files_of(path: str) -> list[str]:
@@ -49,15 +55,20 @@ def files_of(path: str) -> list[str]:
     return files
 
 
-def read_trace(path: str, on_read: Callable[[int], None] = lambda _size: None) -> TraceInput:
-    """The files of a folder are merged by time, as if one cache had served them all."""
-    trace, files = TraceInput(), files_of(path)
+def read_trace(*paths: str, on_read: Callable[[int], None] = lambda _size: None) -> TraceInput:
+    """All files are merged by time, as if one cache had served them. Each counts once."""
+    trace, name = TraceInput(), ", ".join(map(display_name, paths))
     most_blocks, latest = 0, -math.inf
     stated_sizes = set()
-    streams = [_requests(file, on_read, may_be_cut=file != path) for file in files]
-    for timestamp, block_ids, fields in heapq.merge(*streams, key=lambda one: one.timestamp or 0):
+    ids_of: dict[str, set[object]] = {}  # by source
+    files = {os.path.realpath(file): (file, path) for path in paths for file in files_of(path)}
+    streams = [_requests(file, path, on_read) for file, path in files.values()]
+    for timestamp, block_ids, fields, source in heapq.merge(*streams, key=_time):
         if _is_captured(fields):
             stated_sizes.add(fields["block_tokens"])
+            ids_of.setdefault(source, set()).add(fields.get("ids_of"))
+            trace.block_bytes = fields.get("block_bytes", trace.block_bytes)
+            trace.has_windows |= bool(fields.get("has_windows"))
             _add_captured(trace.replay, block_ids, fields)
         else:
             trace.replay.add(block_ids)
@@ -69,21 +80,41 @@ def read_trace(path: str, on_read: Callable[[int], None] = lambda _size: None) -
             latest = timestamp
     if len(stated_sizes) > 1:
         raise InputError(
-            f"{display_name(path)} mixes blocks of {min(stated_sizes)} and {max(stated_sizes)} "
+            f"{name} mixes blocks of {min(stated_sizes)} and {max(stated_sizes)} "
             "tokens. Give each model a UCM_TRACE_PATH of its own."
         )
     trace.block_tokens = min(stated_sizes, default=trace.block_tokens)
     if trace.replay.blocks == 0:
-        raise InputError(f"{display_name(path)} holds no request with a block. {_EXAMPLE}")
+        raise InputError(f"{name} holds no request with a block. {_EXAMPLE}")
+    trace.shares_ids = _shares_ids(ids_of)
     return trace
+
+
+def _time(line: _Line) -> float:
+    return line.timestamp or 0
+
+
+def _shares_ids(ids_of: dict[str, set[object]]) -> bool:
+    """Refuses folders that have nothing in common. Version 1 does not tell, and has None."""
+    for (one, ours), (other, theirs) in itertools.combinations(ids_of.items(), 2):
+        if ours.isdisjoint(theirs) and None not in ours | theirs:
+            raise InputError(
+                f"{one} and {other} share no ids, so no request of one could hit in the other. "
+                "Trace every host with the same UCM_SECRET and the same served model name."
+            )
+    found = set().union(*ids_of.values())
+    return len(found) <= 1 and (None not in found or len(ids_of) == 1)
 
 
 def _is_captured(fields: dict[str, Any]) -> bool:
     """Whether a server wrote the line under UCM_TRACE_PATH."""
     size, length = fields.get("block_tokens"), fields.get("input_length")
-    if fields.get("ucm_trace") != 1 or not isinstance(size, int) or not isinstance(length, int):
+    size_bytes = fields.get("block_bytes", 1)
+    if fields.get("ucm_trace") not in _VERSIONS or not isinstance(fields.get("ids_of", ""), str):
         return False
-    return 0 < size < _MOST_TOKENS and 0 <= length < _MOST_TOKENS
+    if not isinstance(size, int) or not isinstance(length, int) or not isinstance(size_bytes, int):
+        return False
+    return 0 < size < _MOST_TOKENS and 0 <= length < _MOST_TOKENS and 0 < size_bytes < 1 << 48
 
 
 def _add_captured(replay: _replay.Trace, block_ids: array[int], fields: dict[str, Any]) -> None:
@@ -95,8 +126,8 @@ def _add_captured(replay: _replay.Trace, block_ids: array[int], fields: dict[str
         replay.add(block_ids, max(rest, 0), fields.get("store") is not False)
 
 
-def _requests(path: str, on_read: Callable[[int], None], may_be_cut: bool) -> Iterator[_Line]:
-    name = display_name(path)
+def _requests(path: str, source: str, on_read: Callable[[int], None]) -> Iterator[_Line]:
+    name, may_be_cut = display_name(path), path != source
     try:
         for position, fields in read_items(read_chunks(path, on_read), may_be_cut=may_be_cut):
             if not isinstance(fields, dict) or not isinstance(fields.get("hash_ids"), list):
@@ -104,14 +135,14 @@ def _requests(path: str, on_read: Callable[[int], None], may_be_cut: bool) -> It
             if "ucm_trace" in fields and not _is_captured(fields):
                 raise InputError(
                     f"{name}, {position}: it is damaged, or a newer ucm wrote it. 'ucm_trace' must "
-                    "be 1, and 'block_tokens' and 'input_length' must be whole numbers such as 64."
+                    "be 1 or 2, and its sizes and lengths must be whole numbers such as 64."
                 )
             try:
                 block_ids = _block_ids(fields["hash_ids"])
             except ValueError as error:
                 raise InputError(f"{name}, {position}: {error}") from None
             time = fields.get("timestamp")
-            yield _Line(time if isinstance(time, int | float) else None, block_ids, fields)
+            yield _Line(time if isinstance(time, int | float) else None, block_ids, fields, source)
     except BadJson as error:
         raise InputError(f"{name}, {error}. {_EXAMPLE}") from None
 

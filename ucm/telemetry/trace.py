@@ -1,7 +1,8 @@
 """Writes the request traces that `ucm simulate FOLDER` reads. docs/formats.md defines the lines.
 
-The scheduler only queues a request. A thread hashes its tokens with the folder's secret key, so
-that a trace shows which prompts begin alike and nothing of what they say.
+The scheduler only queues a request. A thread hashes its tokens with a secret key, so that a trace
+shows which prompts begin alike and nothing of what they say. The key comes from the fleet's secret,
+or else is the folder's own.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import threading
 import time
 from array import array
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +25,8 @@ from typing import NamedTuple
 from ucm.config import Settings
 from ucm.logger import init_logger
 from ucm.ranks import Ranks
+from ucm.store import PageFormat
+from ucm.store.secret import derive
 from ucm.telemetry.faults import report_fault
 from ucm.units import GIB, MIB
 
@@ -37,7 +40,7 @@ MOST_QUEUED_TOKENS = 16_000_000
 _PATTERN = "trace-*.jsonl"
 _KEY_FILE = ".key"
 _KEY_BYTES = 32
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _SMALLEST_BLOCK_TOKENS = 16
 _ID_BYTES = 6  # Only the blocks that follow one and the same prefix need different ids.
 _BLOCKS_A_TURN = 128  # The scheduler gets the interpreter back after this many.
@@ -62,11 +65,27 @@ class _Entry(NamedTuple):
 
 
 class TraceWriter:
-    """One replica's trace. Nothing that goes wrong here reaches a request."""
+    """One replica's trace. Nothing that goes wrong here reaches a request.
 
-    def __init__(self, folder: Path, page_size: int, model: str) -> None:
-        self._files = _Files(folder.absolute())
-        self._block_tokens = page_size * -(-_SMALLEST_BLOCK_TOKENS // page_size)
+    `formats` are those of all its ranks, as far as they are known.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        page_size: int,
+        model: str,
+        formats: Sequence[PageFormat] = (),
+        key: bytes | None = None,
+    ) -> None:
+        self._files = _Files(folder.absolute(), key)
+        block_pages = -(-_SMALLEST_BLOCK_TOKENS // page_size)
+        self._block_tokens = block_pages * page_size
+        self._sizes: dict[str, object] = {"block_tokens": self._block_tokens}
+        if page_bytes := sum(fmt.slot_bytes for fmt in formats if fmt.chained):
+            self._sizes["block_bytes"] = block_pages * page_bytes
+        if not all(fmt.chained for fmt in formats):
+            self._sizes["has_windows"] = True
         self._model = model
         self._queue: deque[_Entry] = deque()
         # Each has one writer, so they need no lock.
@@ -128,7 +147,8 @@ class TraceWriter:
         line: dict[str, object] = {
             "ucm_trace": _FORMAT_VERSION,
             "timestamp": round(entry.time_s * 1000, 3),
-            "block_tokens": self._block_tokens,
+            "ids_of": self._hash().hexdigest(),
+            **self._sizes,
             "input_length": len(tokens),
         }
         blocks = self._asked_blocks(prompt)
@@ -141,10 +161,15 @@ class TraceWriter:
         line["hash_ids"] = self._block_ids(tokens, blocks, prompt.scope)
         return json.dumps(line, separators=(",", ":")).encode() + b"\n"
 
+    def _hash(self) -> hashlib.blake2b:
+        """What every id begins from. Only traces in which it is the same can share ids."""
+        model = ascii(self._model).encode() + b"\n"
+        return hashlib.blake2b(model, key=self._files.key(), digest_size=_ID_BYTES)
+
     def _block_ids(self, tokens: array[int], blocks: int, scope: object) -> list[int]:
         """Each id stands for the whole prefix up to the end of its block."""
-        prefix = hashlib.blake2b(key=self._files.key(), digest_size=_ID_BYTES)
-        prefix.update(ascii((self._model, scope)).encode() + b"\n")
+        prefix = self._hash()
+        prefix.update(ascii(scope).encode() + b"\n")
         view, size, ids = memoryview(tokens), self._block_tokens, []
         for block in range(blocks):
             prefix.update(view[block * size : (block + 1) * size])
@@ -154,13 +179,19 @@ class TraceWriter:
         return ids
 
 
-def open_trace(settings: Settings, ranks: Ranks, page_size: int, model: str) -> TraceWriter | None:
-    """None unless this rank is to write one. The writer lives as long as the process."""
+def open_trace(
+    settings: Settings, ranks: Ranks, page_size: int, model: str, formats: Iterable[PageFormat]
+) -> TraceWriter | None:
+    """None unless this rank is to write one. The writer lives as long as the process.
+
+    `model` is the name that clients use, because hosts may keep its files in different places.
+    """
     if settings.trace_path is None or not ranks.is_designated:
         return None
     only = ", and caching nothing, as UCM_HOST_SIZE is 0" if settings.only_traces else ""
     logger.info("Tracing requests to %s%s", settings.trace_path, only)
-    return _shared_writer(settings.trace_path, page_size, model)
+    key = derive(settings.secret, "trace ids")
+    return _shared_writer(settings.trace_path, page_size, model, tuple(formats), key)
 
 
 _shared_writer = functools.cache(TraceWriter)
@@ -169,9 +200,9 @@ _shared_writer = functools.cache(TraceWriter)
 class _Files:
     """One writer's files, in a folder that other replicas and later runs may share."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, key: bytes | None) -> None:
         self._folder = folder
-        self._key = b""
+        self._key = key
         self._path: Path | None = None
 
     def key(self) -> bytes:

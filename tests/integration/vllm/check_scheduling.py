@@ -1,6 +1,7 @@
 """Hits under vLLM's real scheduler, for each kind of block table. See simulation.py."""
 
 import os
+import threading
 
 import pytest
 from vllm.engine.arg_utils import EngineArgs
@@ -11,6 +12,7 @@ from vllm.v1.request import RequestStatus
 from tests.integration.vllm.check_layouts import WINDOW, group, heads
 from tests.integration.vllm.simulation import Simulation, Turn, compare_with_own_cache
 from tests.support.server import Folders
+from ucm.cache.offloads import Offloads
 from ucm.integration.vllm import compat
 from ucm.integration.vllm.tickets import Needs
 from ucm.integration.vllm.worker import Worker
@@ -161,3 +163,19 @@ def test_the_stamps_catch_a_pool_that_is_not_restored(folders, monkeypatch):
         monkeypatch.setattr(Needs, "runs", lambda *args: runs(*args)[:-1])
         with pytest.raises(AssertionError, match="wrong KV in chunk"):
             simulation.run(Turn(text, 300))
+
+
+def test_only_late_copies_count_against_the_pool(folders, monkeypatch):
+    """Each prompt is a batch, and the first takes over a quarter of the pool. No copy ends."""
+    may_copy, run_job = threading.Event(), Offloads._run_job
+    monkeypatch.setattr(Offloads, "_run_job", lambda *job: may_copy.wait() and run_job(*job))
+    with simulated([FULL], blocks=90, async_scheduling=False, max_num_seqs=1) as simulation:
+
+        def copy_at_the_end():
+            if not simulation.scheduler.get_num_unfinished_requests():
+                may_copy.set()
+
+        texts = [simulation.text(tokens + 1) for tokens in (384, *[33] * 5)]
+        simulation.run(*(Turn(t, len(t) - 1, 1) for t in texts), between_steps=copy_at_the_end)
+        simulation.flush()
+        assert simulation.run(*(Turn(t, len(t) - 1, 1) for t in texts)) == [368, 32, 32, 0, 0, 0]

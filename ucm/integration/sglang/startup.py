@@ -189,7 +189,9 @@ def open_all(
     cache.start(_engine_facts(server_args, pools))
     if limit is not None and ranks.is_first_on_host:
         logger.warning_once(limit.rule.notice)
-    trace = open_trace(settings, ranks, params.page_size, server_args.model_path)
+    staged = replica.gather({(params.pp_rank, pool.format) for pool in pools.pools})
+    formats = [fmt for _, fmt in sorted(set().union(*staged), key=repr)]
+    trace = open_trace(settings, ranks, params.page_size, get_serving().served_model_name, formats)
     _has_served = True
     reports = Reports(cache, events, trace)
     return Opened(pools, identity, replica, stage, cache, vote, limit, reports)

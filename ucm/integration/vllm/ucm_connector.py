@@ -76,7 +76,9 @@ class UCMConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         config, manager, settings = self._vllm_config, self._kv_cache_manager, self._settings
         self.ucm_scheduler = open_scheduler(config, manager, settings, workers, self._recorder)
         size = page_size(config, manager.kv_cache_config)
-        self._trace = open_trace(settings, Ranks(), size, config.model_config.model)
+        formats = formats_of(table for worker in workers for table in worker.tables)
+        name = str(config.model_config.served_model_name)
+        self._trace = open_trace(settings, Ranks(), size, name, formats)
         engine_calls.install()
         wrap(vllm_scheduler.Scheduler, "_handle_failed_recving", siblings.recompute_ours)
         self._end_before_the_store()

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -44,7 +44,13 @@ from ucm.integration.vllm.messages import (
     formats_of,
 )
 from ucm.integration.vllm.metrics import Recorder
-from ucm.integration.vllm.pools import UnsupportedCache, describe_pools, model_heads, page_size
+from ucm.integration.vllm.pools import (
+    Description,
+    UnsupportedCache,
+    describe_pools,
+    model_heads,
+    page_size,
+)
 from ucm.ranks import Ranks
 from ucm.store import StoreError, now
 from ucm.store.usage import holds_pages_with
@@ -85,7 +91,7 @@ class Worker:
     def open(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """What goes wrong goes into the handshake, so that the scheduler says it once."""
         if self._settings.only_traces:
-            return
+            return self._describe_for_trace(tensors)
         report, self._place = self.handshake, find_place(self._config)
         try:
             self._open(tensors)
@@ -96,8 +102,14 @@ class Worker:
         except Exception as error:
             report.failure = f"opening the cache failed with {error!r}."
 
-    def _open(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        tp, pp, report = get_tp_group(), get_pp_group(), self.handshake
+    @contained("describing the pages for the trace", None)
+    def _describe_for_trace(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        self._place = find_place(self._config)
+        with suppress(UnsupportedCache):  # The trace then lacks the size of a page.
+            self.handshake.tables = self._describe(tensors, as_in_0_2=False).tables
+
+    def _describe(self, tensors: Mapping[str, torch.Tensor], as_in_0_2: bool) -> Description:
+        tp, pp = get_tp_group(), get_pp_group()
         stage = f"@{pp.rank_in_group}of{pp.world_size}" if pp.world_size > 1 else ""
         topology = Topology(
             tp.rank_in_group,
@@ -107,9 +119,14 @@ class Worker:
             token_run=self._config.parallel_config.cp_kv_cache_interleave_size,
         )
         layers = self._config.compilation_config.static_forward_context
-        describe = partial(describe_pools, self._cache_config, tensors, topology, stage=stage)
-        found = describe(model_heads(layers))
-        released = describe(model_heads(layers, as_in_0_2=True))
+        heads = model_heads(layers, as_in_0_2)
+        return describe_pools(self._cache_config, tensors, topology, heads, stage=stage)
+
+    def _open(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        tp, pp, report = get_tp_group(), get_pp_group(), self.handshake
+        layers = self._config.compilation_config.static_forward_context
+        found = self._describe(tensors, as_in_0_2=False)
+        released = self._describe(tensors, as_in_0_2=True)
         # It takes more room, but its pages must still hit. Hosts could not agree on that.
         if released.shapes != found.shapes and not self._place.spans_hosts:
             options = self._settings.store_options(to_inspect=True)
