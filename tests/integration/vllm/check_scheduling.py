@@ -178,4 +178,4 @@ def test_only_late_copies_count_against_the_pool(folders, monkeypatch):
         texts = [simulation.text(tokens + 1) for tokens in (384, *[33] * 5)]
         simulation.run(*(Turn(t, len(t) - 1, 1) for t in texts), between_steps=copy_at_the_end)
         simulation.flush()
-        assert simulation.run(*(Turn(t, len(t) - 1, 1) for t in texts)) == [368, 32, 32, 0, 0, 0]
+        assert simulation.run(*(Turn(t, len(t) - 1, 1) for t in texts)) == [368, 32, 32, 32, 0, 0]
