@@ -140,8 +140,8 @@ class Client(ABC):
         """
         route = next(_ROUTES[field] for field in _ROUTES if field in request)
         name = f"{RECEIPT}-{uuid.uuid4().hex}"
-        if "input" in request:
-            request = request | {"request_id": name, "max_output_tokens": 1}
+        if "input" in request:  # SGLang 0.5.23 takes two tokens off this limit.
+            request = request | {"request_id": name, "max_output_tokens": 3}
         else:
             request = request | {self.id_field: name, "max_tokens": 1}
         with self.connection.request("POST", route, {"model": self.model} | request) as response:
