@@ -111,6 +111,35 @@ def llama(seed=0, **config):
     return Model(build("llama", seed, **config))
 
 
+def agent():
+    """A llama that writes only letters, which come back as the same tokens when they are sent back.
+
+    Its chat template shows tools and calls, and thinking only since the user's last message.
+    """
+    template = (
+        "{% for m in messages %}{{ m.role }}: "
+        "{% set later = messages[loop.index0:] | map(attribute='role') | list %}"
+        "{% if m.reasoning_content and 'user' not in later %}"
+        "<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content or '' }}"
+        "{% for call in m.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}"
+        "{% if loop.first and tools %}{{ tools | tojson }}{% endif %}{{ '\\n' }}"
+        "{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+
+    def write(folder):
+        from safetensors.torch import load_file, save_file
+
+        shutil.copytree(llama().path, folder, dirs_exist_ok=True)
+        tokenizer, weights = byte_tokenizer(), load_file(folder / "model.safetensors")
+        letters = tokenizer.encode("abcdefghijklmnopqrstuvwxyz")
+        weights["lm_head.weight"][sorted({*range(VOCAB_SIZE)} - {*letters})] = 0
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
+        tokenizer.chat_template = template
+        tokenizer.save_pretrained(folder)
+
+    return Model(cached("agent", [template, _COMMON], write))
+
+
 def mla(seed=0, **config):
     """DeepSeek-V3: one latent for all heads, and dense feed-forward layers."""
     return Model(build("deepseek_v3", seed, **_MLA | config))

@@ -13,7 +13,6 @@ import leather
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7")
 GREY = "#999"
 
-_WIDTH, _HEIGHT = 760, 380
 _MOST_DOTS = 60
 
 vars(leather.theme).update(
@@ -80,7 +79,14 @@ class _UnlistedDots(leather.Dots):
         return []
 
 
-def line_chart(title: str, x: Axis, y: Axis, at: Sequence[float], series: Sequence[Series]) -> str:
+def line_chart(
+    title: str,
+    x: Axis,
+    y: Axis,
+    at: Sequence[float],
+    series: Sequence[Series],
+    size: tuple[int, int] = (760, 380),
+) -> str:
     chart = leather.Chart(title)
     chart.set_x_scale(x)
     chart.set_y_scale(y)
@@ -95,8 +101,8 @@ def line_chart(title: str, x: Axis, y: Axis, at: Sequence[float], series: Sequen
             chart.add_line(points, name=one.name, stroke_color=colour)
             radius = 3 if len(points) <= _MOST_DOTS else 1
             chart.add_series(leather.Series(points), _UnlistedDots(colour, radius))
-    box = {"xmlns": "http://www.w3.org/2000/svg", "viewBox": f"0 0 {_WIDTH} {_HEIGHT}"}
+    box = {"xmlns": "http://www.w3.org/2000/svg", "viewBox": f"0 0 {size[0]} {size[1]}"}
     svg = ElementTree.Element("svg", box | {"role": "img", "aria-label": title})
-    svg.append(chart.to_svg_group(_WIDTH, _HEIGHT))
+    svg.append(chart.to_svg_group(*size))
     next(svg.iter("text")).set("font-weight", "bold")  # The theme has no weight for the title.
     return ElementTree.tostring(svg, encoding="unicode")

@@ -25,7 +25,8 @@ _TIME_COLUMNS = [*(f">p{percent}" for percent in PERCENTILES), ">max"]
 
 _TEMPLATE = Path(__file__).with_name("page.html")
 _SHORTEST_MS = 0.001
-_MOST_TIME_TICKS = 5
+_MOST_TIME_TICKS = 4
+_CHART_SIZE = 440, 320  # It fits a phone, and two fit side by side on a desktop.
 
 
 @dataclass(frozen=True)
@@ -252,6 +253,7 @@ def _over_time(timeline: Timeline) -> str:
         Axis.percent("Prompt tokens", max(device + external)),
         starts_s,
         [Series("device", device), Series("ucm", external)],
+        _CHART_SIZE,
     )
 
 
@@ -265,4 +267,5 @@ def _load_times(total: Figures) -> str:
     ]
     low, high = min(one.values[0] for one in series), max(one.values[-1] for one in series)
     x = Axis("Percentile", 0, 100, [(percent, str(percent)) for percent in percents[::10]])
-    return line_chart("Load times", x, Axis.logarithmic("ms", low, high), percents, series)
+    y = Axis.logarithmic("ms", low, high)
+    return line_chart("Load times", x, y, percents, series, _CHART_SIZE)

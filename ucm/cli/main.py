@@ -31,6 +31,7 @@ COMMANDS = {
         "status": "Show how full the tiers are, and with which models.",
         "verify": "Prove on a live server that a hit gives the same output.",
         "report": "Sum up hit rates and load times from server logs.",
+        "explain": "Show where the prompts of two requests part.",
     },
     "Maintain": {
         "check": "Verify the checksum of every cached page.",
