@@ -160,6 +160,37 @@ Gap LocalTiers::gap(const Pages& pages) {
   return gap;
 }
 
+// The SSD's files are not rewritten, so after a reboot the pages are kept until their old time.
+void LocalTiers::unkeep(const Pages& pages) {
+  const auto tier = disk().tier;
+  for (Table* table : {&host->table, tier ? &tier->table : nullptr}) {
+    if (!table) continue;
+    const Table::Lock lock(*table);
+    for (size_t i = 0; lock && i < pages.keys.size(); ++i) {
+      const uint32_t id = table->index.find(pages.shelf.kind, pages.keys[i]);
+      if (id == kNone) continue;
+      Life life = table->life(id);
+      if (life.label.tenant != pages.label.tenant) continue;
+      if (std::exchange(life.label.keep_until_s, 0) <= pages.label.keep_until_s)
+        table->retention.set_life(id, life);
+    }
+  }
+}
+
+bool LocalTiers::has_strangers(const Pages& pages) {
+  const auto tier = disk().tier;
+  for (Table* table : {&host->table, tier ? &tier->table : nullptr}) {
+    if (!table) continue;
+    const Table::Lock lock(*table);
+    if (!lock) return true;
+    for (const Key key : pages.keys) {
+      const uint32_t id = table->index.find(pages.shelf.kind, key);
+      if (id != kNone && table->label(id).tenant != pages.label.tenant) return true;
+    }
+  }
+  return false;
+}
+
 std::unique_ptr<Staging> LocalTiers::stage(Pages pages) {
   return std::make_unique<Staging>(host, disk().tier, readers_, std::move(pages));
 }

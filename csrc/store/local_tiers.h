@@ -33,6 +33,10 @@ class LocalTiers {
   void mark_used(Pins& pins);
   // Gives the pages' label, and so their time to be kept, to those of them that a tier holds.
   void relabel(Pages pages);
+  // Stops keeping those of the label's tenant that are kept for no longer than the label says.
+  void unkeep(const Pages& pages);
+  // Whether a tier holds any of the pages for another tenant than the label's, or cannot tell.
+  bool has_strangers(const Pages& pages);
   Gap gap(const Pages& pages);
   // The second until which every one of the pages is kept in some tier.
   uint32_t kept_until_s(const Pages& pages);

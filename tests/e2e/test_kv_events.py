@@ -7,6 +7,8 @@ import pytest
 import zmq
 
 from tests.support import models
+from tests.support.hints import fetch, send
+from tests.support.hits import leave_on_ssd_only
 from tests.support.logs import wait_until
 from tests.support.server import PAGE_SIZE, Folders, free_port
 from tests.support.steering import SteeredServer
@@ -75,6 +77,10 @@ def publishing():
         server = SteeredServer(flags=flags, folders=folders, env={"UCM_STAGE_TIMEOUT_MS": 60_000})
         server.headers["Authorization"] = "Bearer key"
         with server:
+            # A publisher drops its events until it has accepted the subscription.
+            wait_until(
+                lambda: server.generate(models.prompt(20), 1) and router.socket.poll(100), "events"
+            )
             yield server, router
     router.socket.close(0)
 
@@ -126,6 +132,23 @@ def test_pages_that_another_process_evicts_or_clears_are_withdrawn(publishing):
     router.await_prediction(ids, disk=192)
     admin.clear(options)
     router.await_prediction(ids)
+
+
+def test_a_router_fetches_what_was_announced_ahead_of_its_request(publishing):
+    server, router = publishing
+    admin.clear(options_of(server.folders))
+    ids, hashes = models.prompt(200), [None]
+    server.generate(ids[:100], 1, cache_salt="a")
+    server.generate(ids, 1, cache_salt="a")
+    server.flush()
+    leave_on_ssd_only(server)
+    router.await_prediction(ids, "a", disk=192)
+    for at in range(0, 192, PAGE_SIZE):
+        hashes.append(router.blocks["a", hashes[-1], tuple(ids[at : at + PAGE_SIZE])])
+    assert send(server, fetch(hashes[1:]))["tokens"] == 0
+    assert send(server, fetch(hashes[1:]), cache_salt="a")["tokens"] == 192
+    [load] = server.log.wait("CacheLoad", request_id=server.generate(ids, 1, cache_salt="a").rid)
+    assert (load["host_tokens"], load["stage_ms"]) == (192, 0)
 
 
 @pytest.mark.parametrize("load_mode", ["layer_wise", "prefetch"])

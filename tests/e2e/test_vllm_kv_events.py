@@ -7,6 +7,7 @@ import msgspec
 import zmq
 
 from tests.support import models
+from tests.support.hints import fetch, send
 from tests.support.hits import HIT, PROMPT, leave_on_ssd_only
 from tests.support.logs import wait_until
 from tests.support.server import free_port
@@ -75,6 +76,11 @@ def test_ram_and_ssd_pages_are_announced_as_vllm_announces_its_own(new_vllm):
         await_pages(CPU=pages, STORAGE=pages)
         leave_on_ssd_only(server)
         await_pages(STORAGE=pages)
+
+        hint = fetch(router.held["STORAGE"])  # A router may ask for them ahead of their request.
+        assert send(server, hint, cache_salt="b")["tokens"] == 0
+        assert send(server, hint, cache_salt="a")["tokens"] == HIT
+        assert admin.status(options_of(server.folders)).host.pages == pages
 
         server.reopen()  # Pages from before a restart are announced at their first hit.
         await_pages()

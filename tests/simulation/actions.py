@@ -11,6 +11,7 @@ import threading
 from tests.simulation import rules
 from tests.simulation.model import CONVERSATIONS, MOST_PAGES, SALTS, TTL_S, Prompt, Request, State
 from tests.support import faults
+from tests.support.hints import envelope, fetch, release, retain
 from ucm.cache.rechecks import HEARINGS
 from ucm.cli.clear import Job
 from ucm.config.settings import RECHECK_ID
@@ -35,7 +36,7 @@ def action(weight):
 # Requests
 
 
-def _arrive(run, server=None, prompt=None):
+def _arrive(run, server=None, prompt=None, hints=()):
     rng = run.rng
     length = rng.choice([MOST_PAGES, rng.randint(1, MOST_PAGES)])
     prompt = prompt or Prompt(rng.choice(SALTS), rng.randrange(CONVERSATIONS), length)
@@ -43,9 +44,9 @@ def _arrive(run, server=None, prompt=None):
     rid = f"r{number}" if number % 5 else f"{RECHECK_ID}{number}"  # A false alarm logs an error.
     request = Request(rid, server or rng.choice(run.fleet.servers), prompt)
     keep_s = rng.choice([0, 0, 0, 3600])
-    run.note(f"{request.rid} arrives at {request.server} with {prompt}, keep_s={keep_s}")
+    run.note(f"{request.rid} arrives at {request.server} with {prompt}, keep_s={keep_s}, {hints}")
     run.model.requests.append(request)
-    request.server.call("arrive", request.rid, prompt, keep_s)
+    request.server.call("arrive", request.rid, prompt, keep_s, hints and envelope(*hints))
     return request
 
 
@@ -114,6 +115,28 @@ def serve(run):
 @action(12)
 def arrive(run):
     _arrive(run)
+
+
+@action(6)
+def lease(run):
+    """All tenants use the same few names. The request stays in the queue."""
+    hints = [release(run.rng.choice("ab")), retain(run.rng.choice("ab"), 600)]
+    _arrive(run, hints=run.rng.sample(hints, run.rng.randint(1, 2)))
+
+
+@action(5)
+def hint_fetch(run):
+    """One request names another conversation's pages. A stranger's hint gets none of them."""
+    rng, server = run.rng, run.rng.choice(run.fleet.servers)
+    wanted = Prompt(rng.choice(SALTS), rng.randrange(CONVERSATIONS), MOST_PAGES)
+    own = Prompt(rng.choice([wanted.salt, *SALTS]), rng.randrange(CONVERSATIONS), 1)
+    request = _arrive(run, server, own, [fetch(wanted.pages)])
+    _serve(run, request)
+    if rng.random() < 0.5:  # Otherwise it runs on amid whatever comes next.
+        run.fleet.settle()
+        pages = server.call("fetched", request.rid)
+        rules.check_hit(run, wanted, pages)
+        assert own.salt == wanted.salt or not pages, "a hint has reached another tenant's pages"
 
 
 @action(2)

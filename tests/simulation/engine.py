@@ -20,7 +20,7 @@ import torch
 from tests.simulation.model import MOST_PAGES
 from tests.simulation.pages import HEADS, PAGE_SIZE, PART_BYTES, ROW_WORDS, content, keys_of
 from ucm.cache import base
-from ucm.cache.base import Outcome, PageRun, Pool, Prefix, Ticket, read_wishes
+from ucm.cache.base import Announcer, Outcome, PageRun, Pool, Prefix, Ticket, read_wishes
 from ucm.config import load_settings
 from ucm.identity import Namespace
 from ucm.ranks import Ranks
@@ -48,6 +48,19 @@ class Rank:
         return torch.from_numpy(content(pages)[:, self.heads])
 
 
+class Log(Events):
+    """Notes how many pages each fetch hint has left in RAM, or None while it runs."""
+
+    def __init__(self):
+        super().__init__(Ranks(), PAGE_SIZE)
+        self.fetched = {}
+
+    def hinted(self, action, rid, pages, reason=""):
+        super().hinted(action, rid, pages, reason)
+        if action == "fetch":
+            self.fetched[rid] = pages
+
+
 class Engine:
     """With `is_split` it has a scheduler's side and a worker's side for each head, as vLLM does.
 
@@ -55,8 +68,9 @@ class Engine:
     """
 
     def __init__(self, settings, is_split, prefill_page_s):
-        opening = load_settings(settings), lambda: NAMESPACE, Events(Ranks(), PAGE_SIZE)
-        self._open(is_split, *opening)
+        self.log, self.announcer = Log(), Announcer()
+        self._open(is_split, load_settings(settings), lambda: NAMESPACE, self.log)
+        self.scheduler.announce_to(self.announcer)
         self.requests = self.scheduler.requests
         self.requests.prefilled([(MOST_PAGES * PAGE_SIZE, 0)], MOST_PAGES * prefill_page_s)
         self.tickets, self.claims = {}, {}
@@ -78,11 +92,17 @@ class Engine:
 
     # A request's way
 
-    def arrive(self, rid, prompt, keep_s):
-        wishes = read_wishes({"ucm": {"keep_s": keep_s}}, prompt.salt)
+    def arrive(self, rid, prompt, keep_s, kv_hints=None):
+        wishes = read_wishes({"ucm": {"keep_s": keep_s}}, prompt.salt, kv_hints)
         ticket = Ticket(rid=rid, prompt_tokens=prompt.length * PAGE_SIZE + 1, wishes=wishes)
         self.tickets[rid] = ticket
+        if wishes.hints and wishes.hints.fetches:
+            self.log.fetched[rid] = None
+        self.requests.obey(ticket, {})
         self.requests.arrive(ticket, Prefix(keys_of(prompt.pages)))
+
+    def fetched(self, rid):
+        return self.log.fetched[rid]
 
     def poll(self, rid):
         return self.requests.poll(self.tickets[rid]).name
@@ -111,6 +131,8 @@ class Engine:
             hit = max(self.requests.lookup(ticket, Prefix(keys)), default=0)
         self.requests.report(ticket, 0, hit * PAGE_SIZE, ticket.prompt_tokens)
         claim = self.requests.claim(ticket, Prefix(keys[:hit])) if hit else None
+        self.requests.keep(ticket, keys)
+        self.announcer.expect(keys, prompt.pages, None)  # A page's number is its block hash.
         self.requests.finish(ticket)
         self.requests.count_batch()
         if claim is not None:
@@ -178,14 +200,17 @@ class Engine:
                 rank.cache.copies.poll()
                 self.requests.compared(rank.cache.copies.take_comparisons())
             self.requests.step()
+        self.announcer.changes()
 
     def drain(self):
         for rank in self.ranks:
             rank.cache.copies.drain()
 
     def flush(self):
-        """Whether every tier is on, and has all that was offloaded."""
+        """Whether every tier is on, and has all that was offloaded or that hints asked for."""
         self.drain()
+        if None in self.log.fetched.values():
+            return False
         stores = [cache.store for cache in self.caches]
         is_on = all(tier.healthy for store in stores for tier in store.stats().values())
         return is_on and all(store.flush(1.0) for store in stores)
@@ -199,6 +224,9 @@ class Engine:
         """How many pages of the host's RAM tier are pinned, and how many it has room for."""
         store = self.scheduler.store
         return store.stats()["host"].pinned_pages, store.capacity_pages([FORMAT])
+
+    def kept_pages(self):
+        return self.scheduler.store.stats()["host"].kept_bytes // FORMAT.slot_bytes
 
     def check_integrity(self):
         self.scheduler.store.check_integrity()

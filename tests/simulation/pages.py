@@ -14,7 +14,7 @@ _MARK = 0x5EEDED  # in the upper 24 bits. The page's number has the next 24, and
 
 
 def keys_of(pages):
-    return [f"page {page}" for page in pages]
+    return [f"page {page:08}" for page in pages]
 
 
 def content(pages):

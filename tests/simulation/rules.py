@@ -8,6 +8,7 @@ import time
 
 from tests.simulation.model import CONVERSATIONS, Prompt
 from tests.simulation.pages import pages_in
+from tests.support.hints import envelope, fetch, release, retain
 from ucm.store import admin
 
 AFTER_EACH_STEP, AT_REST = [], []
@@ -86,20 +87,49 @@ def the_indexes_are_sound(run):
         host.servers[0].call("check_integrity")
 
 
+def serve(server, prompt, *hints):
+    """A request that the model knows nothing of. Returns its hit, by tier."""
+    server.call("arrive", "fresh", prompt, 0, hints and envelope(*hints))
+    server.call("wait", "fresh", prompt, PATIENCE_S)
+    hit, tiers = server.call("admit", "fresh", prompt)
+    wrong = server.call("load", "fresh", prompt.pages[:hit]) if hit else set()
+    assert not wrong, f"the pages {wrong} were loaded with wrong bytes"
+    server.call("offload", "fresh", prompt, hit)
+    return tiers if wrong is not None else None
+
+
+@at_rest
+def hints_are_obeyed(run):
+    host = run.fleet.hosts[0]
+    server = host.servers[0]
+
+    def kept_after(prompt, *hints):
+        serve(server, prompt, *hints)
+        run.fleet.settle()
+        return server.call("kept_pages")
+
+    def problem():
+        prompt = Prompt("ann", next(UNUSED_CONVERSATIONS), 4)
+        short = prompt._replace(length=0)
+        found = [
+            kept_after(prompt, retain("fresh")),
+            kept_after(short._replace(salt="bob"), release("fresh")),
+            kept_after(short, release("fresh")),
+        ]
+        admin.clear(host.options, ["host"], wait_s=0)
+        kept_after(short, fetch(prompt.pages))
+        found.append(serve(server, prompt))
+        if found != [4, 4, 0, (4, 0, 0)]:
+            return f"a retain, a stranger's release, a release and a fetch give {found}"
+
+    soon(run, problem)
+
+
 @at_rest
 def every_tier_gives_hits_again(run):
     """The other rules would all hold for a cache that never hits."""
     [home, *others] = run.fleet.hosts
     patient, writer, split = home.servers
-
-    def serve(server, prompt):
-        server.call("arrive", "fresh", prompt, 0)
-        server.call("wait", "fresh", prompt, PATIENCE_S)
-        hit, tiers = server.call("admit", "fresh", prompt)
-        wrong = server.call("load", "fresh", prompt.pages[:hit]) if hit else set()
-        assert not wrong, f"the pages {wrong} were loaded with wrong bytes"
-        server.call("offload", "fresh", prompt, hit)
-        return tiers if wrong is not None else None
 
     def problem():
         prompt = Prompt("ann", next(UNUSED_CONVERSATIONS), 4)

@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from ucm.cache.context import Shelves
+from ucm.cache.context import Context
 from ucm.store.watch import Arrived as Arrived
 from ucm.store.watch import Left as Left
 from ucm.store.watch import Watch
@@ -35,27 +35,37 @@ class Announcer(Generic[N]):
     """
 
     def __init__(self) -> None:
-        self._shelves: Shelves | None = None
+        self._context: Context | None = None
         self._watch: Watch[N] | None = None
         self._namespace_id: str | None = None
         self._withdrawn: list[Left] = []
         # An engine announces each copy of a block, and routers count them.
         self._on_device: defaultdict[Any, Counter[int]] = defaultdict(Counter)
 
-    def follow(self, shelves: Shelves | None) -> None:
-        if shelves is not self._shelves:
+    def follow(self, context: Context | None) -> None:
+        if context is not self._context:
             self._withdraw()
-            self._shelves, self._watch = shelves, Watch(shelves.store) if shelves else None
+            is_on = context is not None and context.settings.kv_events
+            self._context, self._watch = (
+                context,
+                Watch(context.store) if context and is_on else None,
+            )
 
-    def expect(self, keys: Sequence[Any], block_hashes: Sequence[int], note: N) -> None:
-        """The engine is storing or has loaded these pages. `note` comes back in `Arrived`."""
+    def expect(
+        self, keys: Sequence[Any], block_hashes: Sequence[int], note: N, parent: int | None = None
+    ) -> None:
+        """The engine is storing or has loaded these pages, which follow the block hash `parent`.
+
+        `note` comes back in `Arrived`.
+        """
         self._follow_namespace()
-        if self._shelves is None or self._watch is None:
+        if self._context is None or self._watch is None:
             return
-        for shelf in self._shelves.by_pool().values():
+        for shelf in self._context.shelves.by_pool().values():
             if shelf.format.chained:
                 names = np.array([block % 2**64 for block in block_hashes], np.uint64)
                 self._watch.expect(shelf, keys, names, note)
+                self._context.directory.add(parent and parent % 2**64, names, keys)
                 return
 
     def changes(self) -> list[Arrived[N] | Left]:
@@ -97,9 +107,9 @@ class Announcer(Generic[N]):
 
     def _follow_namespace(self) -> None:
         """Pages of earlier weights stay in the store, but this server can no longer hit them."""
-        if self._shelves is not None and self._shelves.is_closed:
+        if self._context is not None and self._context.shelves.is_closed:
             self.follow(None)
-        namespace = self._shelves.namespace() if self._shelves else None
+        namespace = self._context.shelves.namespace() if self._context else None
         if namespace is not None and namespace.id != self._namespace_id:
             self._namespace_id = namespace.id
             self._withdraw()

@@ -16,7 +16,7 @@ The bodies of the two protocols are what happens without a cache: nothing hits o
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from ucm.cache.announce import Announcer, Arrived, Left
@@ -190,8 +190,12 @@ class Requests(Protocol):
         """For a request with `RECEIPT` in its id. `prompt` begins at its first page."""
         return None
 
+    def obey(self, ticket: Ticket, windows: Mapping[str, int]) -> None:
+        """Acts once on the releases and fetches among its hints. `windows` are as in a `Prefix`."""
+        return None
+
     def keep(self, ticket: Ticket, keys: Sequence[Any]) -> None:
-        """Applies `keep_s` to stored pages of the prompt. Loads and offloads do so anyway."""
+        """Applies `keep_s` to the stored pages of the whole prompt, and adds it to its leases."""
         return None
 
     # Rechecks. A lookup shortens the hit, and an offload compares what the engine computes instead.
@@ -331,7 +335,7 @@ class Cache:
 
     def announce_to(self, announcer: Announcer[Any]) -> None:
         """From now on `announcer` follows this cache. It costs nothing to repeat."""
-        announcer.follow(self._context.shelves if self._context else None)
+        announcer.follow(self._context)
 
     def deletion_mark(self, wishes: Wishes) -> str:
         """What to add to a request's salt before the engine hashes it. It is usually empty.

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from ucm.cache.directory import Directory
 from ucm.cache.payoff import Payoff
 from ucm.cache.tickets import Prefix
 from ucm.config import Settings
@@ -91,6 +92,7 @@ class Context:
         self.store = Store(settings.store_options(), list(parts))
         events.tenant_key, events.count_dropped = self.store.tenant_key, self.store.drops.add
         self.shelves = Shelves(self.store, parts, namespace)
+        self.directory = Directory()
         self.payoff = Payoff(events.page_size, whole_only=self.shelves.has_windows)
         self.copy_path, self.load_bytes_per_s = "", 0.0  # for the log
         self._pools = [fmt.pool for fmt in parts]

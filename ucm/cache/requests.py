@@ -8,13 +8,15 @@ from __future__ import annotations
 import functools
 import operator
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from ucm.cache.comparison import Comparison, Recheck
 from ucm.cache.context import Context, leading_pages, unbroken_pages
+from ucm.cache.errands import Errands
 from ucm.cache.fetch import Fetches
+from ucm.cache.leases import Leases
 from ucm.cache.misses import Misses, report_match
 from ucm.cache.pins import Budget, Claim, Pins
 from ucm.cache.receipts import Receipt, receipt_of
@@ -65,6 +67,7 @@ class CachedRequests:
         self._budget = Budget(context.shelves, replica_id)
         self._fetches = Fetches(context, self._budget)
         self._pins = Pins(context.shelves, self._budget)
+        self._leases, self._errands = Leases(), Errands(context)
         self.rechecks = Rechecks(context)
         self._batches = 0
         self._misses = Misses(context, self.poll)
@@ -136,6 +139,7 @@ class CachedRequests:
         self.payoff.begin_copy(time.monotonic())
         saved_ms = self.payoff.saved_s(prefix.device_tokens, pages) * 1000
         self._pins.take(ticket)
+        self._errands.note_use(prefix.keys)
         return Claim(ticket.rid, prefix, tiers, ticket.stage_ms, saved_ms, hit, first)
 
     def finish(self, ticket: Ticket) -> None:
@@ -189,12 +193,28 @@ class CachedRequests:
     def receipt(self, ticket: Ticket, prompt: Prefix) -> Receipt | None:
         return receipt_of(self._shelves, self._events.page_size, ticket, prompt)
 
+    @contained("obeying a hint", None)
+    def obey(self, ticket: Ticket, windows: Mapping[str, int]) -> None:
+        hints, was_obeyed, ticket.is_obeyed = ticket.wishes.hints, ticket.is_obeyed, True
+        if hints is None or was_obeyed or not self._events.ranks.is_first_in_replica_on_host:
+            return
+        for name in hints.releases:
+            keys, label = self._leases.release(name, ticket.wishes.label)
+            for shelf in self._shelves.by_pool().values() if keys else ():
+                self._after_offloads(functools.partial(shelf.unkeep, keys, label))
+            self._events.hinted("release", ticket.rid, len(keys))
+        for names in hints.fetches:
+            self._errands.submit(ticket, names, windows)
+
     @contained("keeping a prompt", None)
     def keep(self, ticket: Ticket, keys: Sequence[Any]) -> None:
         label = ticket.wishes.label
         if label.keep_s and self._events.ranks.is_first_in_replica_on_host:
             for shelf in self._shelves.by_pool().values():
                 self._after_offloads(functools.partial(shelf.keep, keys, label))
+            for name, seconds in ticket.wishes.hints.retains.items() if ticket.wishes.hints else ():
+                self._leases.retain(name, replace(label, keep_s=seconds), keys)
+                self._events.hinted("retain", ticket.rid, len(keys))
 
     def step(self) -> None:
         try:
@@ -237,6 +257,7 @@ class CachedRequests:
     @contained("releasing a hit", None)
     def release_all(self) -> None:
         self.epoch += 1
+        self._errands.stop()
         self._pins.release_all()
         self._fetches.release_all()
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from ucm.cache.hints import Hints, read_hints
 from ucm.logger import init_logger
 from ucm.store import Label, Outcome, now
 from ucm.store.labels import MAX_KEEP_S, tenant_of
@@ -20,15 +21,20 @@ class Wishes(NamedTuple):
 
     store: bool
     label: Label
+    hints: Hints | None = None
 
 
-def read_wishes(params: object, salt: str | None) -> Wishes:
+def read_wishes(
+    params: object, salt: str | None, kv_hints: object = None, session_id: object = None
+) -> Wishes:
     """Reads `{"ucm": {...}}` from what a client sent. Call it when the request arrives.
 
     `params` may be anything. Warnings never quote it, since it may hold the client's secrets.
     """
     store, keep_s = _read(params) if isinstance(params, Mapping) else (True, 0.0)
-    return Wishes(store, Label(tenant_of(salt), keep_s if store else 0.0, now()))
+    if hints := read_hints(kv_hints, session_id):
+        store, keep_s = store and hints.store, max([keep_s, *hints.retains.values()])
+    return Wishes(store, Label(tenant_of(salt), keep_s if store else 0.0, now()), hints)
 
 
 def _read(params: Mapping[object, object]) -> tuple[bool, float]:
@@ -96,6 +102,7 @@ class Ticket:
     batches_at_arrival: int | None = field(default=None, init=False)  # until its second look
     unfit_pages: int = field(default=0, init=False)  # of a hit that found no room as a promise
     sought: Prefix | None = field(default=None, init=False)  # what `miss=` has to explain
+    is_obeyed: bool = field(default=False, init=False)  # whether its hints have been acted on
     is_reported: bool = field(default=False, init=False)
     rechecked_keys: Sequence[Any] = field(default=(), init=False)  # of its latest recheck
     is_cut: bool = field(default=False, init=False)  # whether rechecks have shortened its hit

@@ -64,6 +64,7 @@ class Choices(BaseModel):
     log_path: Annotated[Path | None, Read(or_off(values.path))] = None
     log_max_files: Annotated[int, Read(whole(1, 1000))] = DEFAULT_MAX_FILES
     log_max_size: Annotated[int, Read(values.log_size)] = DEFAULT_MAX_SIZE_BYTES
+    kv_events: Annotated[bool, Read(values.switch)] = True
     trace_path: Annotated[Path | None, Read(or_off(values.path))] = None
 
     config_file: Annotated[Path | None, Read(or_off(values.path))] = None

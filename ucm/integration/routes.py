@@ -11,12 +11,13 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import msgspec
 from starlette.routing import Router
 
 from ucm.cache.base import Wishes, read_wishes
+from ucm.integration import envelopes
 from ucm.integration.patching import Original, wrap
 from ucm.logger import init_logger
 
@@ -36,6 +37,7 @@ class Stamp(TypedDict):
     store: bool
     keep_s: float
     salt: str | None
+    kv_hints: NotRequired[str]  # as JSON
 
 
 @dataclass
@@ -43,6 +45,7 @@ class _Call:
     """One use of a route. `fields` are those of its body that ucm reads, once it has read them."""
 
     fields: dict[str, Any] | None = None
+    kv_hints: str = ""
     header: tuple[str, Callable[[], object]] | None = None
 
 
@@ -56,7 +59,8 @@ def install() -> None:
 
 def stamp(params: Mapping[str, Any], salt: str | None) -> Stamp:
     """In the front end. `params` holds the wishes that the engine has carried, by spelling."""
-    body = _call.get(_Call()).fields if _serves_http else {}
+    call = _call.get(_Call())
+    body = call.fields if _serves_http else {}
     if body is None:
         return Stamp(store=False, keep_s=0.0, salt=salt)
     store, keep_s = _asked(body, params)
@@ -64,7 +68,10 @@ def stamp(params: Mapping[str, Any], salt: str | None) -> Stamp:
     given = body.get("cache_salt")
     if given and isinstance(given, str):
         salt = given
-    return Stamp(store=store and bool(salt or not given), keep_s=keep_s, salt=salt)
+    stamped = Stamp(store=store and bool(salt or not given), keep_s=keep_s, salt=salt)
+    if call.kv_hints and (salt or not given):
+        stamped["kv_hints"] = call.kv_hints
+    return stamped
 
 
 def add_header(name: str, value: Callable[[], object]) -> None:
@@ -72,9 +79,11 @@ def add_header(name: str, value: Callable[[], object]) -> None:
     _call.get(_Call()).header = name, value
 
 
-def wishes_of(stamped: object, params: object, salt: str | None) -> Wishes:
-    """In the scheduler. `params` and `salt` are what the engine has carried."""
+def wishes_of(stamped: object, params: object, salt: str | None, request: object = None) -> Wishes:
+    """In the scheduler. `params`, `salt` and `request` are what the engine has carried."""
+    kv_hints = getattr(request, "kv_hints", None)
     if isinstance(stamped, Mapping):
+        kv_hints = kv_hints or stamped.get("kv_hints")
         params = {"ucm": {name: stamped.get(name) for name in ("store", "keep_s")}}
         salt = str(stamped.get("salt") or "")
     elif not (isinstance(params, Mapping) and "ucm" in params):
@@ -83,7 +92,7 @@ def wishes_of(stamped: object, params: object, salt: str | None) -> Wishes:
             'opt-out. They are stored only if they bring the wish {"ucm": {"store": true}}'
         )
         params = {"ucm": {"store": False}}
-    return read_wishes(params, salt)
+    return read_wishes(params, salt, kv_hints, getattr(request, "session_id", None))
 
 
 def _asked(*sources: Mapping[str, Any]) -> tuple[bool, float]:
@@ -138,13 +147,19 @@ def _read(call: _Call, body: bytes, route: Any) -> bytes:
     except (ValueError, RecursionError):
         return body
     call.fields = fields
+    if "kv_hints" in whole:
+        call.kv_hints = envelopes.text_of(whole["kv_hints"])
+        if not envelopes.is_harmless(whole):
+            del whole["kv_hints"]
+            body = msgspec.json.encode(whole)
     field = getattr(route, "body_field", None)
     model: Any = field and field.field_info.annotation
-    if not fields or not hasattr(model, "model_fields"):
+    if not (fields or "kv_hints" in whole) or not hasattr(model, "model_fields"):
         return body
     declared, changed = model.model_fields, dict(whole)
     if model.model_config.get("extra") != "allow":  # Some routes refuse a field that they lack.
-        changed = {name: whole[name] for name in whole if name in declared or name not in fields}
+        ours = {*fields, "kv_hints"}
+        changed = {name: whole[name] for name in whole if name in declared or name not in ours}
     if not _asked(fields)[0]:  # vLLM's /render routes pass their own spelling on to another server.
         for name in filter(declared.__contains__, _SPELLINGS):
             if isinstance(own := fields.get(name) or {}, dict):

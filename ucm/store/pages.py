@@ -85,16 +85,20 @@ class Shelf:
 
         Waits up to `wait_s` if the room is held by pages on their way to SSD.
         """
-        pages = self._pages(keys, parent)
-        pages.set_label(*label.native())
-        core = self.store.local.reserve(pages, int(origin), wait_s)
+        core = self.store.local.reserve(self._labelled(keys, label, parent), int(origin), wait_s)
         return Reservation(self, keys, parent, core, label)
 
     def keep(self, keys: Sequence[Key], label: Label) -> None:
         """Applies `label.keep_s` to those of the pages that a local tier holds already."""
-        pages = self._pages(keys)
-        pages.set_label(*label.native())
-        self.store.local.relabel(pages)
+        self.store.local.relabel(self._labelled(keys, label))
+
+    def unkeep(self, keys: Sequence[Key], label: Label) -> None:
+        """Undoes `keep`, but not for pages that are kept for longer or are another tenant's."""
+        self.store.local.unkeep(self._labelled(keys, label))
+
+    def has_strangers(self, keys: Sequence[Key], label: Label) -> bool:
+        """Whether a local tier holds any of the pages for another tenant than the label's."""
+        return self.store.local.has_strangers(self._labelled(keys, label))
 
     def kept_until(self, keys: Sequence[Key]) -> int:
         """The second of `now()` until which a local tier keeps every one of the pages."""
@@ -147,6 +151,13 @@ class Shelf:
         rows = np.ascontiguousarray(payloads).reshape(len(flat), self.format.part_bytes)
         matches = self.store.local.payloads_match(flat, rows)
         return np.array(matches, np.bool_).reshape(np.shape(offsets))
+
+    def _labelled(
+        self, keys: Sequence[Key], label: Label, parent: Key | None = None
+    ) -> _core.Pages:
+        pages = self._pages(keys, parent)
+        pages.set_label(*label.native())
+        return pages
 
     def _pages(self, keys: Sequence[Key], parent: Key | None = None) -> _core.Pages:
         return self.core.pages(_core.Keys(keys), 0, len(keys), parent)

@@ -169,6 +169,16 @@ class Events:
             self.metrics.staged(elapsed_ms, reason)
 
     @contained("logging", None)
+    def hinted(self, action: str, rid: str, pages: int, reason: str = "") -> None:
+        """`reason` says why a fetch has fewer pages in RAM than it named."""
+        if self.ranks.is_designated:
+            logger.info(
+                "[CacheHint] %s request_id=%s tokens=%d %s%s",
+                *(action, escape(rid), pages * self.page_size, self._ranks),
+                reason and f" reason={reason}",
+            )
+
+    @contained("logging", None)
     def offloaded(self, size_bytes: int) -> None:
         if self.metrics is not None:
             self.metrics.offloaded(size_bytes)

@@ -253,6 +253,8 @@ void bind_pages(nb::module_& m) {
       .def("mark_used", &LocalTiers::mark_used)
       .def("ancestor_ids", &ancestor_ids)
       .def("relabel", &LocalTiers::relabel)
+      .def("unkeep", &LocalTiers::unkeep)
+      .def("has_strangers", &LocalTiers::has_strangers)
       .def("kept_until_s", &LocalTiers::kept_until_s)
       .def("gap",
            [](LocalTiers& e, const Pages& pages) {

@@ -12,7 +12,7 @@ SGLang matches a request against its cache several times, for example to rank th
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -31,6 +31,8 @@ from ucm.integration.sglang.reports import Reports
 from ucm.integration.sglang.resume_points import ResumePoints
 from ucm.integration.sglang.ticket import SglangTicket, State, ticket_of
 from ucm.integration.sglang.votes import Vote, lookup_transfers
+
+_LONGEST_WINDOW_PAGES = 4096
 
 
 class _ProbedResult(MatchResult):
@@ -132,6 +134,8 @@ class Admission:
     ) -> Any:
         """Around each of a request's prefix matches, except those for ranking the queue."""
         self._reports.trace_prompt(req)
+        if (ticket := ticket_of(req)).wishes.hints and not ticket.is_obeyed:
+            self._cache.requests.obey(ticket, self._windows(tree_cache.linker))
         if not self.vote.is_for_admission(req):
             return original(req, tree_cache, *args, **kw)
         result = original(req, tree_cache, *args, **kw)
@@ -183,6 +187,12 @@ class Admission:
         matched_tokens = ticket.matched_tokens  # In prefetch mode there is no external match.
         prefix.device_tokens = req.prefix_len if matched_tokens is None else matched_tokens
         return ticket, prefix
+
+    def _windows(self, wrapper: Any) -> Mapping[str, int]:
+        """How many pages a long prefix needs of each window and state."""
+        if not self._cache.requests.has_windows:
+            return {}
+        return self._pools.prefix(lookup_transfers(wrapper, [""] * _LONGEST_WINDOW_PAGES)).windows
 
     # Holding
 

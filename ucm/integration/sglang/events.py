@@ -44,7 +44,8 @@ class _Feed:
         for node_id in reversed(path[:-1]):
             by_key = core.storage_event_metadata(node_id)
             pages = list(by_key.values())
-            self._announcer.expect(list(by_key), [page.block_hashes[0] for page in pages], pages)
+            if names := [page.block_hashes[0] for page in pages]:
+                self._announcer.expect(list(by_key), names, pages, pages[0].parent_block_hash)
 
     @contained("announcing pages", None)
     def extend(self, events: list[Any]) -> list[Any]:

@@ -48,7 +48,7 @@ def wishes_of(req: Any) -> Wishes:
     params = req.sampling_params.custom_params or {}
     # SGLang 1.0 mixes a request's images into `cache_salt`, and keeps the client's own apart.
     salt = getattr(req, "_user_cache_salt", req.cache_salt)
-    return routes.wishes_of(params.get(_STAMP), params, salt)
+    return routes.wishes_of(params.get(_STAMP), params, salt, req)
 
 
 def ask_prefill_again(original: Original, req: Any) -> dict[str, Any]:

@@ -48,8 +48,8 @@ class EventStream:
         """These pages of the request are being stored or loaded."""
         if self._is_on and pages:
             keys = ticket.keys()[pages.start : pages.stop]
-            names = _names(ticket, pages.start, pages.start + len(keys))
-            self._announcer.expect(keys, names, (ticket, pages.start))
+            parent, names = _names(ticket, pages.start, pages.start + len(keys))
+            self._announcer.expect(keys, names, (ticket, pages.start), parent)
 
     def _take_events(self, original: Callable[[], list[Any]]) -> list[Any]:
         if self._cache.is_open:
@@ -78,8 +78,7 @@ class EventStream:
             return kv_events.BlockRemoved(change.names.tolist(), medium, self._group)
         (ticket, offset), pool, size = change.note, self._pool, self._page_size
         request, first, end = ticket.request, offset + change.start, offset + change.end
-        names = _names(ticket, max(first - 1, 0), end)
-        parent = names.pop(0) if first else None
+        parent, names = _names(ticket, first, end)
         ends = range((first + 1) * size, end * size + 1, size)
         extra_keys = [pool.generate_event_extra_keys(request, at - size, at, 0)[0] for at in ends]
         ahead = [pool.get_lookahead_token_ids(request, at) for at in ends]
@@ -98,8 +97,12 @@ class EventStream:
         return event
 
 
-def _names(ticket: VllmTicket, first: int, end: int) -> list[int]:
-    """An event has 64 bits of a page's last hash. The ticket may have lost its keys by now."""
+def _names(ticket: VllmTicket, first: int, end: int) -> tuple[int | None, list[int]]:
+    """What events call the page before these, and these: 64 bits of each page's last hash.
+
+    The ticket may have lost its keys by now.
+    """
     step = ticket.hashes_a_page
-    hashes = ticket.request.block_hashes[(first + 1) * step - 1 : end * step : step]
-    return list(map(maybe_convert_block_hash, hashes))
+    hashes = ticket.request.block_hashes[max(first, 1) * step - 1 : end * step : step]
+    names = list(map(maybe_convert_block_hash, hashes))
+    return names.pop(0) if first and names else None, names

@@ -154,6 +154,10 @@ class Hosts:
         if self.deputies and keys and ticket.wishes.label.keep_s:
             self._send("keep", ticket, Prefix(keys))
 
+    def obey(self, ticket: Ticket) -> None:
+        if self.deputies:
+            self._send("obey", ticket, Prefix(()))
+
     def end(self, rid: str, loaded: Prefix | None = None) -> None:
         """The request needs no more pins. `loaded` counts as used."""
         if (ticket := self._known.pop(rid, None)) is not None:
@@ -217,6 +221,8 @@ class Deputy:
                 requests.finish(ticket)
             case "keep", Prefix(keys):
                 requests.keep(ticket, keys)
+            case "obey", _:
+                requests.obey(ticket, {})
             case verb, Prefix() as prefix:
                 if verb == "ask":
                     self._asked[ticket] = order.number, prefix

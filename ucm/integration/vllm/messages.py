@@ -18,7 +18,7 @@ from ucm.store import Label, PageFormat, now
 Prefills = Sequence[tuple[int, int]]
 # Full attention, a sliding window, a recurrent state, chunked attention, a DFlash draft's window.
 Kind = Literal["kv", "window", "state", "chunk", "draft"]
-Verb = Literal["fetch", "ask", "keep", "end"]
+Verb = Literal["fetch", "ask", "keep", "obey", "end"]
 
 
 @dataclass(frozen=True)

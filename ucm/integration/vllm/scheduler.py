@@ -94,6 +94,9 @@ class Scheduler:
             request.cache_salt = (request.cache_salt or "") + mark
             request.block_hashes.clear()
             request.update_block_hashes()
+        if ticket.wishes.hints:
+            self.cache.requests.obey(ticket, self._needs.missing(ticket).windows)
+            self.hosts.obey(ticket)
         if _wants_hit(ticket) and self.cache.requests.has_lower_tiers:
             ticket.device_tokens = compat.device_hit_tokens(self._manager, request)
             prefix = self._needs.missing(ticket)
@@ -155,7 +158,7 @@ class Scheduler:
         on_device = ticket.keys()[: ticket.device_tokens // size]
         requests.report(ticket, ticket.device_tokens, tokens, request.num_tokens, *on_device[-1:])
         self._stream.expect(ticket, range(len(on_device), ticket.restored_pages))
-        kept = on_device[: ticket.prompt_tokens // size]
+        kept = ticket.keys()[: ticket.prompt_tokens // size]
         requests.keep(ticket, kept)
         self.hosts.keep(ticket, kept)
         prefix = self._needs.missing(ticket, ticket.restored_pages)

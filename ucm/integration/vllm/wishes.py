@@ -38,4 +38,4 @@ def wishes_of(request: Any) -> Wishes:
     header = (request.trace_headers or {}).get(_HEADER)
     stamped = header and json.loads(header)
     salt = _PREFIX_LM.sub("", request.cache_salt or "")
-    return routes.wishes_of(stamped, request.kv_transfer_params, salt)
+    return routes.wishes_of(stamped, request.kv_transfer_params, salt, request)
