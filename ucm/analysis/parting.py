@@ -13,6 +13,7 @@ import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
+from unicodedata import normalize
 
 from ucm.analysis.bodies import SCOPE, Body, Message
 
@@ -54,6 +55,9 @@ def find_parting(
         _blame(found, first, second, lambda body: _shared(ours, tokenize(body)))
     elif found.lost_tokens:
         found.where = "prompt"
+    shown = found.first_text, found.second_text
+    if found.lost_tokens and _shared(*(normalize("NFC", each) for each in shown)) > _shared(*shown):
+        found.notes.append("The texts look alike there, but spell an accent in different ways.")
     if not (first.is_exact and second.is_exact):
         found.notes.append(
             "The server's tokenizer takes only OpenAI's chat messages with text, so the bodies "

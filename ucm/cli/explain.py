@@ -67,7 +67,9 @@ def command(first: str, second: str, url: str, api_key: str | None, as_json: boo
 
 def _paragraphs(found: Parting) -> list[str]:
     """Text is shown as a Python literal, so that white space shows and no terminal obeys it."""
-    place = " ".join(filter(None, [found.where, found.role and f"({found.role})"]))
+    place = found.where or ""
+    if found.role not in (None, place):
+        place += f" ({found.role})"
     place, shared = ascii(place)[1:-1], count(found.shared_tokens, "token")
     if found.lost_tokens:
         head = (
