@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NotRequired, TypedDict
 
 import msgspec
@@ -19,6 +19,7 @@ from starlette.routing import Router
 from ucm.cache.base import Wishes, read_wishes
 from ucm.integration import envelopes
 from ucm.integration.patching import Original, wrap
+from ucm.integration.replies import Reply
 from ucm.logger import init_logger
 
 logger = init_logger(__name__)
@@ -47,6 +48,7 @@ class _Call:
     fields: dict[str, Any] | None = None
     kv_hints: str = ""
     header: tuple[str, Callable[[], object]] | None = None
+    reply: Reply = field(default_factory=Reply)
 
 
 _call: ContextVar[_Call] = ContextVar("ucm_call")
@@ -77,6 +79,11 @@ def stamp(params: Mapping[str, Any], salt: str | None) -> Stamp:
 def add_header(name: str, value: Callable[[], object]) -> None:
     """In the front end. The response gets this header, with what `value` then returns as JSON."""
     _call.get(_Call()).header = name, value
+
+
+def note_request(request_id: str) -> None:
+    """In the front end. The log then ties this request to the id of the response."""
+    _call.get(_Call()).reply.request_ids.append(request_id)
 
 
 def wishes_of(stamped: object, params: object, salt: str | None, request: object = None) -> Wishes:
@@ -130,6 +137,8 @@ async def serve(original: Original, router: Any, scope: Any, receive: Receive, s
         if call.header and message["type"] == "http.response.start":
             header = call.header[0].encode(), msgspec.json.encode(call.header[1]())
             message = message | {"headers": [*message.get("headers", ()), header]}
+        if not call.reply.head:
+            call.reply.log(message.get("body", b""))
         return send(message)
 
     token = _call.set(call)
@@ -137,6 +146,7 @@ async def serve(original: Original, router: Any, scope: Any, receive: Receive, s
         await original(router, scope, receive if is_upload else receive_whole, send_with_header)
     finally:
         _call.reset(token)
+        call.reply.log()
 
 
 def _read(call: _Call, body: bytes, route: Any) -> bytes:
@@ -152,8 +162,8 @@ def _read(call: _Call, body: bytes, route: Any) -> bytes:
         if not envelopes.is_harmless(whole):
             del whole["kv_hints"]
             body = msgspec.json.encode(whole)
-    field = getattr(route, "body_field", None)
-    model: Any = field and field.field_info.annotation
+    body_field = getattr(route, "body_field", None)
+    model: Any = body_field and body_field.field_info.annotation
     if not (fields or "kv_hints" in whole) or not hasattr(model, "model_fields"):
         return body
     declared, changed = model.model_fields, dict(whole)

@@ -21,6 +21,7 @@ def stamp(original: Original, manager: Any, request: Any, *args: Any, **named: A
     params, salt = tokenized.sampling_params, getattr(tokenized, "cache_salt", None)
     stamped = routes.stamp({"custom_params": params.custom_params}, salt)
     params.custom_params = {**(params.custom_params or {}), _STAMP: stamped}
+    routes.note_request(request.rid)
     if RECEIPT in request.rid:
         told = manager.rid_to_state[request.rid].customized_info_accumulated
         routes.add_header(RECEIPT, lambda: told.get(RECEIPT, [None])[0])
