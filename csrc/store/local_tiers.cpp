@@ -191,8 +191,8 @@ bool LocalTiers::has_strangers(const Pages& pages) {
   return false;
 }
 
-std::unique_ptr<Staging> LocalTiers::stage(Pages pages) {
-  return std::make_unique<Staging>(host, disk().tier, readers_, std::move(pages));
+std::unique_ptr<Staging> LocalTiers::stage(Pages pages, bool from_back) {
+  return std::make_unique<Staging>(host, disk().tier, readers_, std::move(pages), from_back);
 }
 
 bool LocalTiers::flush(int64_t timeout_ns) {

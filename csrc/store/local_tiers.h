@@ -40,7 +40,7 @@ class LocalTiers {
   Gap gap(const Pages& pages);
   // The second until which every one of the pages is kept in some tier.
   uint32_t kept_until_s(const Pages& pages);
-  std::unique_ptr<Staging> stage(Pages pages);
+  std::unique_ptr<Staging> stage(Pages pages, bool from_back = false);
 
   // Waits for write-behind. False if some is left at the timeout.
   bool flush(int64_t timeout_ns);

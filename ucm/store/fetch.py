@@ -163,7 +163,7 @@ class DiskTransfer:
         for need, start, _ in plan.needed():
             pages = need.shelf.core.pages(query.hashes, start, plan.pages, None)
             pages.set_label(*query.label.native())
-            self._jobs.append(local.stage(pages))
+            self._jobs.append(local.stage(pages, False))
 
     @property
     def outcome(self) -> Outcome:
