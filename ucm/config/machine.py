@@ -41,8 +41,8 @@ def available_memory_bytes() -> int:
 def _cgroup_limits() -> Iterator[tuple[int, int]]:
     """Each limit, and how much of it is in use."""
     groups = _own_groups()
-    for kind, root, mount_point in _memory_mounts():
-        if kind not in groups:
+    for root, mount_point, kind, options in folders.mounts(PROC_SELF):
+        if kind not in groups or (kind == "cgroup" and "memory" not in options):
             continue
         # A container sees its own group at the mount point, whatever name the host has for it.
         group = groups[kind]
@@ -73,21 +73,6 @@ def _own_groups() -> dict[str, PurePosixPath]:
         elif "memory" in controllers.split(","):
             groups["cgroup"] = PurePosixPath(group)
     return groups
-
-
-def _memory_mounts() -> Iterator[tuple[str, PurePosixPath, Path]]:
-    """Kind, mounted group and mount point of each hierarchy that can limit memory."""
-    for line in _lines(PROC_SELF / "mountinfo"):
-        mount, _, source = (half.split() for half in line.partition(" - "))
-        if len(mount) < 5 or len(source) < 2:
-            continue
-        kind, options = source[0], source[-1].split(",")
-        if kind == "cgroup2" or (kind == "cgroup" and "memory" in options):
-            yield kind, PurePosixPath(_unquoted(mount[3])), Path(_unquoted(mount[4]))
-
-
-def _unquoted(field: str) -> str:
-    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
 
 
 def _lines(path: Path) -> list[str]:

@@ -11,7 +11,7 @@ import stat
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from ucm.logger import init_logger
 from ucm.store import _core
@@ -27,6 +27,7 @@ LEDGER_PREFIX = "remote-"  # of the files in which the remote tier keeps its not
 NOTE_NAME = "folder"
 NOTE_BYTES = 4096
 _NOTE_MAGIC = "ucm-store"
+_OCTAL = re.compile(r"\\([0-7]{3})")
 _GUARD_BYTE = 0
 _LOCK_TIMEOUT_S = 3600.0  # Reserving or resizing a RAM tier takes about a second a GiB.
 _LOCK_PATIENCE_S = 30.0
@@ -41,17 +42,27 @@ NETWORK_FILE_SYSTEMS = frozenset(
 )
 
 
+class Mount(NamedTuple):
+    root: Path  # what of its file system is mounted
+    point: Path
+    kind: str
+    options: list[str]
+
+
+def mounts(process: Path = Path("/proc/self")) -> Iterator[Mount]:
+    with contextlib.suppress(OSError):
+        for line in (process / "mountinfo").read_text(errors="surrogateescape").splitlines():
+            mount, _, source = (half.split() for half in line.partition(" - "))
+            if len(mount) >= 5 and len(source) >= 2:
+                root, point = (_OCTAL.sub(lambda m: chr(int(m[1], 8)), each) for each in mount[3:5])
+                yield Mount(Path(root), Path(point), source[0], source[-1].split(","))
+
+
 def file_system_type(path: Path) -> str:
     """The type of the mount that holds `path`, or would once it exists; "" if unknown."""
     target = Path(os.path.realpath(path))
-    found, depth = "", -1
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/mountinfo").read_text(errors="surrogateescape").splitlines():
-            head, _, tail = line.partition(" - ")
-            point = Path(re.sub(r"\\([0-7]{3})", lambda m: chr(int(m[1], 8)), head.split()[4]))
-            if len(point.parts) >= depth and target.is_relative_to(point):
-                found, depth = tail.split()[0], len(point.parts)
-    return found
+    kinds = {mount.point: mount.kind for mount in mounts()}  # A later mount hides an earlier one.
+    return next((kinds[place] for place in (target, *target.parents) if place in kinds), "")
 
 
 def usable_bytes(status: os.statvfs_result, cap_bytes: int | None = None) -> int:
