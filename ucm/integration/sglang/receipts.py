@@ -29,4 +29,10 @@ def attach_receipt(cache: Cache, pools: PoolSet, wrapper: Any, req: Any) -> None
     keys += ticket.sought.keys if ticket.sought else ()
     has_windows = keys and cache.requests.has_windows
     prompt = pools.prefix(lookup_transfers(wrapper, keys) if has_windows else (), keys)
-    req.customized_info = {RECEIPT: [cache.requests.receipt(ticket, prompt)]}
+    receipt = cache.requests.receipt(ticket, prompt)
+    for component in wrapper._components:
+        if receipt and component.component_type.name == "MAMBA":  # A hit ends only on its grid.
+            end = max(len(keys) * tree.page_size, ticket.prompt_tokens - 2)
+            grid = component.mamba_checkpoint_grid
+            receipt["is_whole"] |= receipt["stored_tokens"] >= end - end % grid
+    req.customized_info = {RECEIPT: [receipt]}
