@@ -1,6 +1,7 @@
 """What real servers log and export, and that it agrees with what they answer."""
 
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -162,11 +163,39 @@ def test_logs_metrics_and_replies_agree_at_tp2(server):
 
 
 @pytest.mark.first
-@on("tp1")
+@on("tp1", "vllm_tp1")
 def test_every_metric_is_exported_and_the_remote_tier_too(server, tmp_path):
     server.reopen(UCM_REMOTE_URL=f"file://{tmp_path}", UCM_SECRET=SECRET)
     store(server)
     wait_until(lambda: metric(server, "ucm:tier_written_bytes_total", tier="remote"), "uploads", 20)
     assert metric(server, "ucm:tier_healthy", tier="remote") == 1
     exported = set(re.findall(r"# TYPE (ucm:\w+)", server.get("/metrics").text))
+    exported -= {name for name in exported if name.endswith("_created")}
     assert exported == {PREFIX + name for name in METRICS}
+
+
+@on("tp1", "vllm_tp1", long=["vllm_tp2"])
+def test_an_idle_server_shows_that_a_tier_goes_off_and_on(server, tmp_path):
+    def wait_for(health):
+        wait_until(lambda: metric(server, "ucm:tier_healthy", tier="remote") == health, "news", 25)
+
+    (share := tmp_path / "share").mkdir()
+    server.reopen(UCM_REMOTE_URL=share.as_uri(), UCM_SECRET=SECRET, UCM_PROBE_INTERVAL_MS=100)
+    wait_for(1)
+    share.rename(tmp_path / "away")
+    wait_for(0)
+    (tmp_path / "away").rename(share)
+    wait_for(1)
+    assert not server.log.events("CacheMatch")
+
+
+@pytest.mark.long
+def test_idle_replicas_that_step_together_report_without_stalling(new_vllm):
+    server = new_vllm(models.mla(), dp=2)
+    for rank in (0, 1):
+        series = re.compile(rf'^ucm:requests_total{{.*,dp_rank="{rank}"', re.MULTILINE)
+        wait_until(lambda series=series: series.search(server.get("/metrics").text), "series", 25)
+    for _ in range(2):
+        time.sleep(3)  # long enough for an empty step
+        assert server.generate(models.prompt(PROMPT), timeout_s=60).output_ids
+    assert metric(server, "ucm:tier_healthy", tier="host") == 1

@@ -4,8 +4,10 @@ import ast
 import collections
 import concurrent.futures
 import pathlib
+import queue
 import re
 import sys
+import threading
 
 import pydantic
 import torch
@@ -30,7 +32,7 @@ TYPES = (
         concurrent.futures.Future,
     ),
     *(collections.OrderedDict, collections.Counter, collections.deque),
-    collections.namedtuple("Row", ""),
+    *(collections.namedtuple("Row", ""), queue.Queue, threading.Event),
     *(torch.Tensor, torch.dtype, torch.nn.Module, pydantic.BaseModel),
 )
 # Of transformers, and of the one model whose layers ucm knows by name.

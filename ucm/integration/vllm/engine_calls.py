@@ -21,6 +21,7 @@ from ucm.integration.plugin import Refusal
 from ucm.integration.vllm import resets, siblings
 from ucm.integration.vllm.adapters import NO_KEY, HeldAdapters
 from ucm.integration.vllm.identity import Identity
+from ucm.integration.vllm.pulse import PULSE
 from ucm.logger import escape
 
 # Trainers add methods of their own to the workers, so every other call counts as an update.
@@ -38,7 +39,7 @@ _ROUTES = {
 
 
 def install() -> None:
-    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.engine.core import DPEngineCoreProc, EngineCore, EngineCoreProc
 
     wrap(EngineCore, "__init__", _start_another)
     wrap(EngineCore, "collective_rpc", _call_workers)
@@ -46,6 +47,8 @@ def install() -> None:
     wrap(EngineCore, "sleep", _sleep)
     wrap(EngineCore, "add_lora", _add_lora)
     wrap(EngineCore, "reset_prefix_cache", _reset_prefix_cache)
+    wrap(EngineCoreProc, "run_busy_loop", PULSE.run_loop)
+    wrap(DPEngineCoreProc, "run_busy_loop", PULSE.run_loop)
 
 
 def _ours(engine: Any) -> Identity | None:

@@ -1,12 +1,13 @@
 """Carries ucm's metrics from the scheduler and the workers to the process that serves /metrics.
 
-vLLM passes them on with the result of each step, so an idle engine's series stand still.
+vLLM passes them on with the result of each step, so an idle engine needs its pulse.
 """
 
 from __future__ import annotations
 
 import os
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
+from ucm.integration.vllm.pulse import FIRST_REST_S, LONGEST_REST_S, PULSE
 from ucm.ranks import Ranks
 from ucm.telemetry.metrics import RankMetrics, prometheus_series
 
@@ -63,6 +65,7 @@ class _Series:
     def __init__(self, name: str, labels: list[str], changed: dict[_Series, None]) -> None:
         self._name, self._labels, self._changed = name, labels, changed
         self._method = ""
+        self._last_set: float | None = None
         self._values: list[float] = []
 
     def inc(self, amount: float = 1) -> None:
@@ -72,6 +75,9 @@ class _Series:
     def set(self, value: float) -> None:
         with _lock:
             self._note("set", [value])
+        if self._name == "tier_healthy" and value != self._last_set:
+            self._last_set = value
+            PULSE.quicken()
 
     def observe(self, value: float) -> None:
         with _lock:
@@ -101,14 +107,37 @@ class Stats(KVConnectorStats):
 class Exporter(KVConnectorPromMetrics):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._health: dict[tuple[str, ...], dict[tuple[int, str], float]] = defaultdict(dict)
+        # For each tier's labels, when each process that has it off last said so.
+        self._sick: dict[tuple[str, ...], dict[object, float]] = defaultdict(dict)
+        if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
+            threading.Thread(target=self._forget_forever, name="ucm-health", daemon=True).start()
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         for source, name, labels, method, values in transfer_stats_data["changes"]:
-            if name == "tier_healthy" and values:  # A healthy process must not hide a sick one.
-                reports = self._health[tuple(labels)]
-                reports[engine_idx, source] = values[0]
-                values = [min(reports.values())]
             series = prometheus_series(name, labels)
-            for value in values:
-                getattr(series, method)(value)
+            if name == "tier_healthy" and values:  # A healthy process must not hide a sick one.
+                with _lock:
+                    sick = self._sick[tuple(labels)]
+                    sick[engine_idx, source] = time.monotonic()
+                    if values[0]:
+                        del sick[engine_idx, source]
+                    series.set(not sick)
+            else:
+                for value in values:
+                    getattr(series, method)(value)
+
+    def forget_older(self, age_s: float) -> None:
+        """Of several API servers only one hears each report, and the worst of their values shows.
+
+        So this one may never hear of a recovery. An outage that goes on is reported again.
+        """
+        with _lock:
+            for labels, sick in self._sick.items():
+                for source in [each for each in sick if time.monotonic() - sick[each] >= age_s]:
+                    del sick[source]
+                prometheus_series("tier_healthy", labels).set(not sick)
+
+    def _forget_forever(self) -> None:
+        while True:
+            time.sleep(FIRST_REST_S)
+            self.forget_older(1.5 * LONGEST_REST_S)

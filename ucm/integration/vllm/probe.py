@@ -90,6 +90,10 @@ _NAMES = {
     "collective_rpc(self method timeout args kwargs) set_weight_version(self weight_version) "
     "reset_prefix_cache(self reset_running_requests ...) sleep(self level ...) "
     "__init__(self ...) reset_encoder_cache(self)",
+    "v1.engine.core:EngineCoreProc": "run_busy_loop(self ...) input_queue "
+    "is_scheduler_paused(self)",
+    "v1.engine.core:DPEngineCoreProc": "run_busy_loop(self ...)",
+    "v1.engine:EngineCoreRequestType": "WAKEUP",
     "v1.executor.abstract:Executor": "collective_rpc(self method)",
     "v1.core.sched.scheduler:Scheduler": "_drain_deferred_frees(self) connector kv_cache_manager "
     "failed_recving_kv_req_ids processed_step_seq requests sched_step_seq "
@@ -123,7 +127,8 @@ _NAMES = {
     f"{_CONNECTORS}.v1.base:": "KVConnectorHandshakeMetadata KVConnectorMetadata SupportsHMA "
     "KVConnectorWorkerMetadata",
     f"{_CONNECTORS}.v1.base:KVConnectorBase_V1": "_connector_metadata _kv_cache_manager "
-    "_get_connector_metadata(self) _vllm_config",
+    "_get_connector_metadata(self) _vllm_config has_pending_push_work(self) "
+    "build_connector_meta(self scheduler_output)",
     f"{_CONNECTORS}.v1.base:KVConnectorTransferResults": "failed_recving finished_recving",
     f"{_CONNECTORS}.factory:KVConnectorFactory": "_registry "
     "register_connector(name module_path class_name)",
