@@ -76,7 +76,8 @@ dist:
 	scripts/system-packages g++ libxxhash-dev
 	scripts/dist $(PYTHON) dist
 
-setup: .venv/.ucm .venv/.dev .venv/servers/.ready .venv-vllm/bin/ucm
+setup: .venv/.ucm .venv/.dev .venv/servers/.ready .venv/tools/bin/helm .venv/tools/bin/promtool \
+  .venv-vllm/bin/ucm
 
 clean:
 	rm -rf .venv .venv-vllm .venv-peer .venv-lmcache build dist
@@ -112,6 +113,15 @@ clean:
 	micromamba create --quiet --yes --prefix $(CURDIR)/.venv/servers --override-channels \
 	  --channel conda-forge minio-server valkey-server && touch $@ || \
 	  { rm -rf .venv/servers; echo "MinIO and Valkey are left out: installing them needs micromamba"; }
+
+# These check deploy/. Their tests are skipped or fail in the same way.
+.venv/tools/bin/helm: | .venv/.sglang
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv/tools --override-channels \
+	  --channel conda-forge kubernetes-helm || \
+	  { rm -rf .venv/tools; echo "Helm is left out: installing it needs micromamba"; }
+
+.venv/tools/bin/promtool: | .venv/tools/bin/helm
+	scripts/promtool $(@D) || echo "promtool is left out: fetching it needs apt-get"
 
 # vLLM and SGLang need different versions of several packages. Without a GPU, this environment
 # takes torch and ucm from .venv. With one, vLLM brings its own torch and ucm is built again.

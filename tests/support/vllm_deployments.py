@@ -115,6 +115,13 @@ class Pair(Deployment):
             self.decode = server(multi | {"kv_connector_extra_config": both}, "off")
         self.servers = self.engines = [self.prefill, self.decode]
 
+    @classmethod
+    def of(cls, prefill, decode):
+        """Of two servers that run already."""
+        pair = cls.__new__(cls)
+        pair.prefill, pair.decode = pair.servers = pair.engines = prefill, decode
+        return pair
+
     def hand_over(self, ids, wishes=None, **options):
         """The prefill server's reply. Its `details` are what the decode server needs."""
         params = {"do_remote_decode": True} | ({"ucm": wishes} if wishes else {})

@@ -1,4 +1,4 @@
-"""The dashboard and the manual name real metrics. tests/e2e/test_logs.py checks their values."""
+"""The dashboard, alerts and manual name real metrics. tests/e2e/test_logs.py checks the values."""
 
 import json
 import os
@@ -8,13 +8,16 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
+from tests.support.chart import RULES
 from ucm.telemetry.metrics import METRICS, PREFIX
 
 ROOT = Path(__file__).resolve().parents[2]
 DASHBOARD = json.loads((ROOT / "deploy/grafana/ucm.json").read_text())
 QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]
 QUERIES += [item["query"] for item in DASHBOARD["templating"]["list"] if item["type"] == "query"]
+QUERIES += [rule["expr"] for rule in yaml.safe_load(RULES.read_text())["groups"][0]["rules"]]
 NAME = re.compile(rf"{PREFIX}(\w+)")
 
 
@@ -31,7 +34,7 @@ def series():
 
 
 @pytest.mark.parametrize("query", QUERIES)
-def test_dashboard_query_names_real_metrics_and_labels(query):
+def test_a_query_names_real_metrics_and_labels(query):
     names = NAME.findall(query)
     assert names and set(names) <= series().keys()
     grouped = {label for by in re.findall(r"by \((.*?)\)", query) for label in by.split(", ")}

@@ -43,11 +43,7 @@ def with_remotes(*kinds, fixture="remote"):
 
 def open_remote(kind, size_bytes=128 << 20, **options):
     """For tests: skips where the server is not installed, or fails if that is in CI."""
-    import pytest
-
     try:
         return KINDS[kind](size_bytes, **options)
     except Unavailable as error:
-        (pytest.fail if os.environ.get("CI", "").lower() in ("true", "1") else pytest.skip)(
-            str(error)
-        )
+        error.end_test()

@@ -17,6 +17,12 @@ from ucm.store.remote.seal import Seal
 class Unavailable(Exception):
     """The server's program is not installed."""
 
+    def end_test(self):
+        import pytest
+
+        is_ci = os.environ.get("CI", "").lower() in ("true", "1")
+        (pytest.fail if is_ci else pytest.skip)(str(self))
+
 
 class Remote:
     """Holds `size_bytes` if it evicts by itself. The tests give that cap to ucm as well.
@@ -93,8 +99,9 @@ class Remote:
 
 
 def program(name, advice):
-    """`make test` puts the servers that Debian lacks into .venv/servers."""
-    path = os.pathsep.join([f"{sys.prefix}/servers/bin", os.environ["PATH"]])
+    """`make test` puts the programs that it cannot install from Debian into .venv."""
+    ours = [f"{sys.prefix}/{folder}/bin" for folder in ("servers", "tools")]
+    path = os.pathsep.join([*ours, os.environ["PATH"]])
     if found := shutil.which(name, path=path):
         return found
     raise Unavailable(f"{name} is not installed; {advice}")

@@ -1,4 +1,4 @@
-"""The volumes and settings of the shipped manifest, in mount and PID namespaces as pods have."""
+"""The chart's volumes and the plain manifest's, in mount and PID namespaces as pods have."""
 
 import json
 import os
@@ -9,12 +9,9 @@ import tempfile
 from pathlib import Path
 
 import pytest
-import yaml
 
-ROOT = Path(__file__).resolve().parents[1]
-POD = yaml.safe_load((ROOT / "deploy/kubernetes/sglang.yaml").read_text())["spec"]["template"][
-    "spec"
-]
+from tests.support.chart import ROOT, example, manifest, pods_of, render
+
 UNSHARE = ["unshare", "--user", "--map-root-user", "--mount", "--pid", "--fork", "--kill-child"]
 
 # It obeys one line at a time: "put NAME", "get NAME" or "empty ram".
@@ -38,10 +35,10 @@ with Store(load_settings().store_options(), [FORMAT]) as store:
 """
 
 
-def start_pod(root, node):
+def start_pod(pod, root, node):
     """`root` stands for the pod's file system, and `node` maps each hostPath to a real folder."""
-    (container,) = POD["containers"]
-    volumes = {volume["name"]: volume for volume in POD["volumes"]}
+    (container,) = pod["containers"]
+    volumes = {volume["name"]: volume for volume in pod["volumes"]}
     script = []
     for mount in container["volumeMounts"]:
         target, volume = root / mount["mountPath"][1:], volumes[mount["name"]]
@@ -49,8 +46,7 @@ def start_pod(root, node):
         source = ["--bind", node(volume["hostPath"]["path"])] if "hostPath" in volume else None
         script.append(shlex.join(map(str, ["mount", *(source or ["-t", "tmpfs", "own"]), target])))
     script.append("exec " + shlex.join([sys.executable, "-c", PROGRAM]))
-    env = {item["name"]: item["value"] for item in container["env"]}
-    env.setdefault("UCM_HOST_PATH", "/dev/shm")
+    env = {item["name"]: item["value"] for item in container["env"] if "value" in item}
     env |= {name: f"{root}{env[name]}" for name in ("UCM_HOST_PATH", "UCM_DISK_PATH")}
     env |= {"UCM_HOST_SIZE": "8MiB", "UCM_DISK_SIZE": "32MiB", "HOME": str(root)}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -76,7 +72,8 @@ def test_the_pods_of_a_node_share_both_tiers(tmp_path):
             folder.mkdir(parents=True, exist_ok=True)
             return folder
 
-        pods = [start_pod(tmp_path / f"pod{number}", node) for number in range(4)]
+        specs = [pods_of(render(example("one-gpu")))["server"]["spec"], manifest()["spec"]] * 2
+        pods = [start_pod(spec, tmp_path / f"pod{n}", node) for n, spec in enumerate(specs)]
         try:
             for number, pod in enumerate(pods):
                 assert ask(pod, f"put {number}")
