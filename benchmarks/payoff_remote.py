@@ -1,4 +1,4 @@
-"""Whether a server waits for a remote folder only when that beats recomputing.
+"""What SGLang gains by computing the head of a prefix while its tail is read from a remote folder.
 
 support/payoff.py has the method.
 """

@@ -1,4 +1,4 @@
-"""Whether a server waits for the SSD only when that beats recomputing.
+"""What SGLang gains by computing the head of a prefix while the SSD reads its tail.
 
 support/payoff.py has the method.
 """

@@ -1,13 +1,13 @@
 """A real server whose SSD or remote tier is slowed to a multiple of the time of recomputing.
 
-The server restores prefixes of 1,024 tokens from one lower tier, which a preloaded library slows.
+The server restores prefixes of 64 pages, or 1,024 tokens, from one lower tier, which a preloaded
+library slows.
 ucm runs with UCM_STAGE_TIMEOUT_MS=auto, and begins each speed without knowing any rate. It is
 compared with the better of two fixed policies on the same server: "never load" has no lower tier,
 and "always load" has a deadline of ten minutes.
 
-An idle server gets one request at a time, and ucm is timed from the sixth on. A saturated one gets
-twelve at once. There ucm can beat both policies, because it loads some prefixes while it recomputes
-others.
+An idle server gets one request at a time, and ucm is timed from the fourth on. A saturated one gets
+twelve at once. ucm can beat both policies, because it computes some pages while it reads others.
 """
 
 from __future__ import annotations
@@ -20,26 +20,29 @@ import struct
 import subprocess
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
-from benchmarks.support.measure import BUILD, PAGE_SIZE, folders, timed
+from benchmarks.support.measure import BUILD, folders, timed
 from benchmarks.support.results import Row, row
-from benchmarks.support.servers import CPU_FLAGS, generate
+from benchmarks.support.servers import CPU_FLAGS
 from tests.support import models
 from tests.support.steering import SteeredServer
 from tests.support.stores import SECRET
+from tests.support.vllm_server import VllmServer
 from ucm.store import StoreOptions, admin
 
-PREFIX_TOKENS, PROMPTS = 1024, 12
+PREFIX_TOKENS, PAGE_SIZE, PROMPTS = 1024, 16, 12
 SPEEDS = {"1/8": 1 / 8, "1/2": 1 / 2, "1": 1, "2": 2, "8": 8}
-UNTIMED_REQUESTS = 5
+TARGETS = {"1/8": 1.05, "1/2": 0.8, "1": 0.65, "2": 0.8, "8": 1.05}
+UNTIMED_REQUESTS = 3
 TIER_BYTES = 128 << 20
 # One server plays every policy. "never" has no lower tier; the others differ in the deadline.
 DEADLINES = {"auto": "auto", "always": 600_000, "never": "auto"}
 
-SETTLE = "scheduler.tree_cache.linker.cache_linker.cache.store.flush(60)"
+SETTLE = {
+    SteeredServer: "scheduler.tree_cache.linker.cache_linker.cache.store.flush(60)",
+    VllmServer: "in_workers('connector.ucm_worker.cache.store.flush(60)')",
+}
 
 
 class SlowedServer:
@@ -52,21 +55,22 @@ class SlowedServer:
         self._next = 0
         self._reopen("always")
         for ids in self._prompts:
-            generate(server, ids, 1)
+            server.generate(ids, 1)
         server.flush()
-        reply = generate(server, self._prompts[0], 1).reply
+        reply = server.generate(self._prompts[0], 1)
         [load] = server.log.wait("CacheLoad", kind="load_completed", request_id=reply.rid)
         self._prefix_bytes = load["bytes"]
-        server.inject(SETTLE)
+        server.inject(SETTLE[type(server)])
         self.use("never", 0)
         self.recompute_s = statistics.median(self.first_token_s() for _ in range(5))
 
     def use(self, policy: str, ratio: float) -> None:
-        """Opens ucm anew, so it knows no rate. It then computes a new prompt, as any server has."""
+        """Opens ucm anew, so it knows no rate. It then computes new prompts, as any server has."""
         self.set_ratio(0)
         self._reopen(policy)
-        generate(self._server, models.prompt(PREFIX_TOKENS + 1), 1)
-        self._server.inject(SETTLE)
+        for tokens in (PREFIX_TOKENS + 1, 8):
+            self._server.generate(models.prompt(tokens), 1)
+        self._server.inject(SETTLE[type(self._server)])
         self.set_ratio(ratio)
 
     def set_ratio(self, ratio: float) -> None:
@@ -76,15 +80,14 @@ class SlowedServer:
     def first_token_s(self) -> float:
         self._empty()
         self._next += 1
-        self.last = generate(self._server, self._prompts[self._next % PROMPTS], 1)
-        return self.last.first_token_s
+        started_s = time.perf_counter()
+        self.last = self._server.generate(self._prompts[self._next % PROMPTS], 1)
+        return time.perf_counter() - started_s
 
     def requests_per_s(self) -> float:
         """All prompts at once."""
         self._empty()
-        with ThreadPoolExecutor(PROMPTS) as pool:
-            send = partial(generate, self._server, new_tokens=1)
-            return PROMPTS / timed(lambda: list(pool.map(send, self._prompts)))
+        return PROMPTS / timed(lambda: self._server.generate_many(self._prompts, 1))
 
     def _empty(self) -> None:
         """Waits for the reads that the last request gave up, and empties the device and RAM."""
@@ -99,8 +102,22 @@ class SlowedServer:
         self._server.reopen(UCM_STAGE_TIMEOUT_MS=DEADLINES[policy], **tiers)
 
 
+def _server(engine: str, model: models.Model, env: dict) -> SteeredServer:
+    """A CPU runs one step at a time, so neither engine plans ahead."""
+    pool_tokens, chunk_tokens = 2 * PROMPTS * PREFIX_TOKENS, 2 * PREFIX_TOKENS
+    if engine == "vllm":
+        flags = ["--no-async-scheduling", "--num-gpu-blocks-override", pool_tokens // PAGE_SIZE]
+        flags += ["--max-num-batched-tokens", chunk_tokens, "--dtype", "float32"]
+        return VllmServer(model, flags, env=env, page_size=PAGE_SIZE)
+    flags = [*CPU_FLAGS, "--max-total-tokens", pool_tokens]
+    flags += ["--chunked-prefill-size", chunk_tokens, "--admin-api-key", "benchmark"]
+    server = SteeredServer(model, flags, env=env, page_size=PAGE_SIZE)
+    server.headers["Authorization"] = "Bearer benchmark"
+    return server
+
+
 @contextlib.contextmanager
-def slowed_server(tier: str) -> Iterator[SlowedServer]:
+def slowed_server(tier: str, engine: str) -> Iterator[SlowedServer]:
     library, source = BUILD / "throttle.so", Path(__file__).with_name("throttle.cpp")
     model = models.llama(hidden_size=256, intermediate_size=1024, num_key_value_heads=2)
     with folders() as (ram, slow), (slow / "speed").open("w+b") as file:
@@ -113,10 +130,7 @@ def slowed_server(tier: str) -> Iterator[SlowedServer]:
         if tier == "remote":
             (slow / "remote").mkdir()
             settings = {"UCM_REMOTE_URL": (slow / "remote").as_uri(), "UCM_SECRET": SECRET}
-        flags = [*CPU_FLAGS, "--max-total-tokens", 2 * PROMPTS * PREFIX_TOKENS]
-        flags += ["--chunked-prefill-size", 2 * PREFIX_TOKENS, "--admin-api-key", "benchmark"]
-        server = SteeredServer(model, flags, env=env, page_size=PAGE_SIZE)
-        server.headers["Authorization"] = "Bearer benchmark"
+        server = _server(engine, model, env)
         with server, mmap.mmap(file.fileno(), 16) as speed:
             yield SlowedServer(server, speed, ram, settings)
 
@@ -139,7 +153,7 @@ def compare(server: SlowedServer, name: str, requests: int, bursts: int) -> list
     idle = f"First token, idle; {when}", "ms", first_ms["auto"]
     busy = f"Throughput, saturated; {when}", "requests/s", rates["auto"]
     return [
-        row(*idle, f"{quickest} load", first_ms[quickest], 1.1, at_most=True),
+        row(*idle, f"{quickest} load", first_ms[quickest], TARGETS[name], at_most=True),
         row(*busy, f"{busiest} load", rates[busiest], 0.97),
     ]
 
@@ -149,18 +163,18 @@ def recovery_s(server: SlowedServer) -> float:
     server.set_ratio(max(SPEEDS.values()))
     for _ in range(UNTIMED_REQUESTS):
         server.first_token_s()
-    assert server.last.reply.external_tokens < PREFIX_TOKENS / 2, "the slow tier is still used"
+    assert server.last.external_tokens < PREFIX_TOKENS / 2, "the slow tier is still used"
     server.set_ratio(min(SPEEDS.values()))
     started_s = time.perf_counter()
-    while server.last.reply.external_tokens < PREFIX_TOKENS:
+    while server.last.external_tokens < PREFIX_TOKENS:
         assert time.perf_counter() - started_s < 60, "the hits have not come back"
         server.first_token_s()
     return time.perf_counter() - started_s
 
 
-def measure(tier: str, long: bool) -> list[Row]:
+def measure(tier: str, long: bool, engine: str = "sglang") -> list[Row]:
     requests, bursts, recoveries = (15, 5, 3) if long else (7, 2, 1)
-    with slowed_server(tier) as server:
+    with slowed_server(tier, engine) as server:
         rows = [each for name in SPEEDS for each in compare(server, name, requests, bursts)]
         server.use("auto", 0)
         seconds = [recovery_s(server) for _ in range(recoveries)]

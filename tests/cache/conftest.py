@@ -4,7 +4,6 @@ import pytest
 
 from tests.cache.rig import Rig
 from tests.support.stores import SECRET
-from ucm.cache.fetch import Fetches
 
 
 @pytest.fixture
@@ -37,9 +36,3 @@ def remote_url(tmp_path, monkeypatch):
     monkeypatch.setenv("UCM_SECRET", SECRET)
     (tmp_path / "remote").mkdir()
     return (tmp_path / "remote").as_uri()
-
-
-@pytest.fixture
-def no_probes(monkeypatch):
-    """A probe's pages may or may not have arrived by the time of a lookup."""
-    monkeypatch.setattr(Fetches, "_offer_probe", lambda *_: None)

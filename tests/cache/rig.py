@@ -96,6 +96,10 @@ class Rig:
         self.empty_ram()
         return keys
 
+    def stuck(self, keys):
+        """Until it is aborted, this keeps any read from bringing these pages, as a stall would."""
+        return self.cache.store.shelf(self.namespace.id, self.pool.format).reserve(keys)
+
     def arrive(self, keys, **fields):
         ticket = new_ticket(keys, **fields)
         self.requests.arrive(ticket, Prefix(keys))

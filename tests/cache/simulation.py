@@ -1,18 +1,19 @@
 """A server and an SSD in simulated time, to try `Payoff` at speeds and sizes that no test has.
 
-The server has a GPU's rates. It prefills in batches, which come before decoding, as in SGLang.
-The SSD serves its reads in turn.
+The server has a GPU's rates. It prefills in batches, which come before decoding, as in SGLang, and
+plans each batch while the one before it runs. The SSD serves its reads in turn.
 """
 
+import math
 import random
 from dataclasses import dataclass
 
-from ucm.cache.payoff import PROBE_INTERVAL_S, Crowd, Payoff
-from ucm.store import Outcome, Reach
+from ucm.cache.payoff import Crowd, Payoff, Wait
+from ucm.store import Tier
 
-PAGE_SIZE, BATCH_TOKENS = 64, 8192
+PAGE_SIZE, BATCH_PAGES = 64, 128
 STEP_S, TOKEN_S, PAIR_S = 0.008, 1 / 25_000, 1.2e-9
-IDLE_S, BLIND_S = 0.001, 3.0
+IDLE_S, BLIND_S, PROBE_S, PROBE_INTERVAL_S = 0.001, 3.0, 0.25, 1.0
 
 
 def prefill_s(tokens, before=0):
@@ -20,29 +21,54 @@ def prefill_s(tokens, before=0):
 
 
 @dataclass(eq=False)
+class Read:
+    """The pages from `first` to `end` have yet to arrive."""
+
+    first: float
+    end: float
+    started_at: float = 0.0
+    key: object = "key"
+    tier: Tier = Tier.DISK
+    arrived: float = 0.0
+
+    @property
+    def gap(self):
+        return range(int(self.first), math.ceil(self.end))
+
+    @property
+    def left(self):
+        return max(self.end - self.first, 0)
+
+
+@dataclass(eq=False)
 class Request:
-    rid: str
-    reach: Reach
     arrived_at: float
-    to_decode: int = 0
-    staged: float = 0.0
-    reading_until: int = 0
+    to_decode: int
+    read: Read | None = None
+    position: int = 0
+    hit: int = 0  # where it ends
+    loaded: int = 0
     hurried_at: float | None = None
     first_token_s: float = 0.0
 
 
 class Simulation:
-    """`policy` is "auto", "never" or "always". The SSD takes `ratio` times as long as a prefill."""
+    """The SSD takes `ratio` times as long as a prefill.
+
+    `policy` is "mixed", "unmixed" for an engine that computes no heads, "never" or "always".
+    """
 
     def __init__(self, policy, ratio, pages=128, new_pages=1, decode_steps=0, seed=0):
         self.policy, self.pages, self.ratio = policy, pages, ratio
-        self.new_pages, self.decode_steps = new_pages, decode_steps
+        self.total, self.decode_steps = pages + new_pages, decode_steps
         self.payoff = Payoff(PAGE_SIZE)
-        self.now = 0.0
-        self.waiting, self.reading, self.decoding, self.finished = [], [], [], []
+        self.now = self.head_pages = 0
+        self.waiting, self.decoding, self.finished = [], [], []
         self._random = random.Random(seed)
-        self._count, self._probe_at = 0, 0.0
-        self._compute([(pages * PAGE_SIZE, 0)])  # the request that stored the pages
+        self._running = self._probe = None
+        self._next_probe_at = 0.0
+        for chunk in ((16, 0), (pages * PAGE_SIZE, 0), (4096, 8192)):  # earlier requests
+            self.payoff.prefilled([chunk], STEP_S + prefill_s(*chunk))
 
     def serve(self, requests, clients):
         """Each client sends its next request when the last one is answered. Returns them all."""
@@ -54,91 +80,99 @@ class Simulation:
             self._step()
         return self.finished
 
-    def _crowd(self):
-        return Crowd(sum(each not in self.reading for each in self.waiting), len(self.decoding))
-
     def _enqueue(self):
-        self._count += 1
-        reach = Reach(0, 0, self.pages, self.pages, self.pages + self.new_pages)
-        request = Request(str(self._count), reach, self.now, self.decode_steps)
-        pages = 0 if self.policy == "never" else self.pages
-        if self.policy == "auto" and self.payoff.has_doubts:
-            pages = self.payoff.pages_to_read(reach, self._crowd(), self.now)
-        self.waiting.append(request)
-        if pages:
-            self._read(request, pages)
-        elif self.policy == "auto":
-            self._probe(reach)
+        self.waiting.append(request := Request(self.now, self.decode_steps))
+        if self.policy != "never":
+            request.read, request.hit = Read(0, self.pages, self.now, request), self.pages
+            rest = (self.total - self.pages) * PAGE_SIZE, self.pages * PAGE_SIZE
+            self.payoff.disk.reads[request.read] = prefill_s(*rest)
 
-    def _read(self, request, pages):
-        request.reading_until = pages
-        self.reading.append(request)
-        read = self.payoff.queued_read(request.reach, request.rid, pages, self.now)
-        self.payoff.disk.queue(request.rid, read)
+    def _is_held(self, request):
+        return request.read in self.payoff.disk.reads
 
-    def _probe(self, reach):
-        if self.now >= self._probe_at and not self.reading:
-            self._probe_at = self.now + PROBE_INTERVAL_S
-            pages = min(self.payoff.probe_pages(self.payoff.disk), self.pages)
-            self._read(Request("probe", reach, self.now), pages)
+    def _end_read(self, read, at, is_late=False):
+        del self.payoff.disk.reads[read]
+        self.payoff.disk.delivered(read.arrived, read.started_at, at, is_late)
+        if read is self._probe:
+            self._probe, self._next_probe_at = None, at + PROBE_INTERVAL_S
 
-    def _end_read(self, request, at, is_late=False):
-        self.reading.remove(request)
-        self.payoff.disk.drop(request.rid)
-        self.payoff.disk.delivered(int(request.staged), request.arrived_at, at, is_late)
+    def _head_end(self, request):
+        """It may also give the read up."""
+        payoff, read = self.payoff, request.read
+        payoff.disk.survey(self.now)
+        crowd = Crowd(sum(not self._is_held(each) for each in self.waiting), len(self.decoding))
+        wait = Wait([read], read.gap.start, self.pages, crowd, self.now)
+        request.hurried_at = request.hurried_at or self.now
+        is_late = payoff.is_overdue(wait, self.now - request.hurried_at, BLIND_S)
+        if self.policy == "mixed" and not is_late:
+            end = payoff.head_end(wait, not request.position)
+            if not end or payoff.is_worth_a_step(end, self.pages):
+                return end
+        elif not is_late and payoff.is_worth_waiting(wait):
+            return 0
+        payoff.computes(wait.start, wait.end, self.now)
+        request.hit, request.read = wait.start, None
+        if len(payoff.disk.reads) == 1 and not is_late and self.now >= self._next_probe_at:
+            self._probe = read
+        else:
+            self._end_read(read, self.now, is_late)
+        return 0
 
-    def _may_admit(self, request):
-        if request in self.reading and self.policy == "auto":
-            if request.hurried_at is None:
-                request.hurried_at = self.now
-            waited_s = self.now - request.hurried_at
-            crowd = self._crowd()
-            verdict = self.payoff.verdict(
-                request.rid, request.reach, crowd, waited_s, BLIND_S, self.now
-            )
-            if verdict is not Outcome.PENDING:
-                self._end_read(request, self.now, verdict is Outcome.TIMEOUT)
-                self._probe(request.reach)
-        return request not in self.reading
+    def _plan(self):
+        chunks, ended, room = [], [], BATCH_PAGES
+        for request in self.waiting:
+            is_judged = room and self._is_held(request) and self.policy != "always"
+            head_end = is_judged and self._head_end(request)
+            if not room or (self._is_held(request) and not head_end):
+                continue
+            if not head_end and request.hit > request.position:
+                request.loaded, request.position = request.hit - request.position, request.hit
+            pages = min((head_end or self.total) - request.position, room)
+            chunks.append((pages * PAGE_SIZE, request.position * PAGE_SIZE))
+            request.position, room = request.position + pages, room - pages
+            if head_end:
+                self.payoff.computes(request.position - pages, request.position, self.now)
+                request.read.first, request.hurried_at = request.position, None
+                self.head_pages += pages
+            elif request.position == self.total:
+                ended.append(request)
+        self.waiting = [each for each in self.waiting if each not in ended]
+        return chunks, ended
 
     def _step(self):
-        batch, chunks = [], []
-        for request in self.waiting:
-            if sum(new for new, _ in chunks) >= BATCH_TOKENS:
-                break
-            if self._may_admit(request):
-                before = int(request.staged) * PAGE_SIZE
-                batch.append(request)
-                chunks.append((request.reach.total * PAGE_SIZE - before, before))
-        if batch:
-            self._compute(chunks)
-            for request in batch:
-                request.first_token_s = self.now - request.arrived_at
-                self.waiting.remove(request)
-            self.decoding += batch
-        elif self.decoding:
+        chunks, ended = self._plan()
+        running, self._running = self._running, (chunks, ended) if chunks else None
+        if running:
+            self._compute(*running)
+        elif self.decoding and not chunks:
             self._pass(STEP_S + 0.0002 * len(self.decoding))
             for request in self.decoding:
                 request.to_decode -= 1
         else:
-            self._pass(IDLE_S * max(self.ratio, 1))
+            self._pass(IDLE_S * (1 if chunks else max(self.ratio, 1)))
         self.finished += [each for each in self.decoding if each.to_decode <= 0]
         self.decoding = [each for each in self.decoding if each.to_decode > 0]
+        if self._probe and self.now >= self._probe.started_at + PROBE_S:
+            self._end_read(self._probe, self.now, True)
 
-    def _compute(self, chunks):
+    def _compute(self, chunks, ended):
         seconds = STEP_S + sum(prefill_s(*chunk) for chunk in chunks)
         seconds *= self._random.uniform(0.98, 1.02)
         self._pass(seconds)
         self.payoff.prefilled(chunks, seconds)
+        for request in ended:
+            request.first_token_s = self.now - request.arrived_at
+        self.decoding += ended
 
     def _pass(self, seconds):
         page_s = self.ratio * prefill_s(self.pages * PAGE_SIZE) / self.pages
         at, self.now = self.now, self.now + seconds
-        while self.reading:
-            request = self.reading[0]
-            ends_at = at + (request.reading_until - request.staged) * page_s
-            if ends_at > self.now:
-                request.staged += (self.now - at) / page_s
-                break
-            request.staged, at = request.reading_until, ends_at
-            self._end_read(request, at)
+        for read in list(self.payoff.disk.reads):
+            pages = min(read.left, (self.now - at) / page_s)
+            read.arrived, at = read.arrived + pages, at + pages * page_s
+            if self.policy == "mixed":
+                read.end -= pages
+            else:
+                read.first += pages
+            if read.left < 1e-6:
+                self._end_read(read, at)

@@ -6,20 +6,19 @@ import random
 import pytest
 
 from tests.cache import simulation
-from tests.cache.simulation import PAGE_SIZE, Simulation, prefill_s
-from ucm.cache.payoff import COPY_PROBE_INTERVAL_S, Crowd, Payoff
-from ucm.cache.rates import PrefillRate, QueuedRead, TierRate
-from ucm.store import Outcome, Reach
+from tests.cache.simulation import BLIND_S, PAGE_SIZE, Read, Simulation, prefill_s
+from ucm.cache.payoff import COPY_PROBE_INTERVAL_S, Crowd, Payoff, Wait
+from ucm.cache.rates import TELLING_TOKENS, PrefillRate, TierRate
+from ucm.store import Tier
 
 SPEEDS = [1 / 8, 1 / 2, 1, 2, 8]
 PAGES = 128
 PAGE_S = prefill_s(PAGES * PAGE_SIZE) / PAGES
-ON_SSD = Reach(0, 0, PAGES, PAGES, PAGES)
 
 
-def measured(disk=0.0, remote=0.0, **options):
+def measured(disk=0.0, remote=0.0):
     """A `Payoff` that has seen tiers take these multiples of the time of a prefill."""
-    payoff = Payoff(PAGE_SIZE, **options)
+    payoff = Payoff(PAGE_SIZE)
     for before in (0, 8192, 65536):
         for tokens in (16, 8192):
             payoff.prefilled([(tokens, before)], simulation.STEP_S + prefill_s(tokens, before))
@@ -29,20 +28,47 @@ def measured(disk=0.0, remote=0.0, **options):
     return payoff
 
 
-def verdict(payoff, now, reach=ON_SSD, crowd=(0, 0), waited_s=0.0):
-    """For a request whose read from the SSD began at time 0."""
-    payoff.disk.queue("r", QueuedRead("key", reach.local - reach.ram, 0.0, 0.0))
-    return payoff.verdict("r", reach, Crowd(*crowd), waited_s, 3.0, now)
+def waiting(payoff, *reads, now=0.0, crowd=(0, 0), start=None):
+    """By default for one read of `PAGES` from the SSD, which began at time 0."""
+    reads = reads or [Read(0, PAGES)]
+    for read in reads:
+        payoff.tiers[read.tier].reads[read] = 0.0
+        payoff.tiers[read.tier].survey(now)
+    start = reads[0].gap.start if start is None else start
+    return Wait(reads, start, reads[-1].gap.stop, Crowd(*crowd), now)
+
+
+def waits(payoff, *reads, **more):
+    return payoff.is_worth_waiting(waiting(payoff, *reads, **more))
+
+
+def head(payoff, *reads, **more):
+    return payoff.head_end(waiting(payoff, *reads, **more), is_first=True)
+
+
+def against_the_better_fixed_policy(policy, ratio, pages, first_timed):
+    slowest_s = {
+        each: max(r.first_token_s for r in Simulation(each, ratio, pages).serve(7, 1)[first_timed:])
+        for each in (policy, "never", "always")
+    }
+    return slowest_s[policy] / min(slowest_s["never"], slowest_s["always"])
+
+
+@pytest.mark.parametrize(("ratio", "most"), [*zip(SPEEDS, [1, 0.7, 0.55, 0.7, 1], strict=True)])
+@pytest.mark.parametrize("pages", [128, 512])
+def test_an_idle_server_beats_both_loading_and_computing(pages, ratio, most):
+    assert against_the_better_fixed_policy("mixed", ratio, pages, first_timed=2) <= most
+
+
+@pytest.mark.parametrize(("ratio", "most"), [*zip(SPEEDS, [1, 0.75, 0.55, 0.75, 1], strict=True)])
+def test_that_needs_no_forecast_of_the_tiers_speed(ratio, most):
+    assert against_the_better_fixed_policy("mixed", ratio, 512, first_timed=0) <= most
 
 
 @pytest.mark.parametrize("ratio", SPEEDS)
-@pytest.mark.parametrize("pages", [16, 128])
-def test_an_idle_server_is_as_quick_as_the_better_fixed_policy(pages, ratio):
-    slowest_s = {
-        policy: max(each.first_token_s for each in Simulation(policy, ratio, pages).serve(9, 1)[5:])
-        for policy in ("auto", "never", "always")
-    }
-    assert slowest_s["auto"] <= 1.1 * min(slowest_s["never"], slowest_s["always"])
+@pytest.mark.parametrize(("policy", "pages"), [("mixed", 16), ("unmixed", 16), ("unmixed", 128)])
+def test_without_a_head_it_is_as_quick_as_the_better_fixed_policy(policy, pages, ratio):
+    assert against_the_better_fixed_policy(policy, ratio, pages, first_timed=5) <= 1.05
 
 
 @pytest.mark.parametrize("ratio", SPEEDS)
@@ -51,23 +77,54 @@ def test_an_idle_server_is_as_quick_as_the_better_fixed_policy(pages, ratio):
 )
 def test_a_saturated_server_loses_no_throughput(ratio, new_pages, decode_steps, clients):
     seconds = {}
-    for policy in ("auto", "never", "always"):
+    for policy in ("mixed", "unmixed", "never", "always"):
         server = Simulation(policy, ratio, PAGES, new_pages, decode_steps)
         server.serve(3, 1)
         started_at = server.now
         server.serve(32, clients)
         seconds[policy] = server.now - started_at
-    assert 0.97 * seconds["auto"] <= min(seconds["never"], seconds["always"])
-    if ratio in (1, 2) and new_pages == 1:  # The GPU and the SSD then share the work.
-        assert 1.2 * seconds["auto"] <= min(seconds["never"], seconds["always"])
+    gain = min(seconds["never"], seconds["always"]) / max(seconds["mixed"], seconds["unmixed"])
+    # Where their speeds are alike, the GPU and the SSD share the work.
+    assert gain >= (1.25 if ratio in (1, 2) and new_pages == 1 else 0.99)
 
 
-def test_a_tier_that_turns_fast_is_used_again():
-    server = Simulation("auto", 8)
-    assert not any(each.staged for each in server.serve(9, 1)[5:])
+@pytest.mark.parametrize("policy", ["mixed", "unmixed"])
+def test_a_tier_that_turns_fast_is_used_again(policy):
+    server = Simulation(policy, 8)
+    assert all(each.loaded < PAGES / 4 for each in server.serve(9, 1)[5:])
     server.ratio, turned_at = 1 / 8, server.now
-    while server.serve(1, 1)[0].staged < PAGES:
+    while server.serve(1, 1)[0].loaded < PAGES:
         assert server.now - turned_at < 3
+
+
+def test_a_head_ends_where_the_tier_will_be():
+    assert head(measured(disk=1 / 8)) == 0
+    assert head(measured(disk=1)) == pytest.approx(PAGES / 2, abs=3)
+    assert head(measured(disk=3)) == pytest.approx(PAGES * 3 / 4, abs=3)
+
+
+def test_a_chunk_that_is_still_running_shortens_the_next():
+    payoff = measured(disk=1)
+    payoff.computes(0, PAGES // 4, 0.0)
+    assert head(payoff, Read(PAGES // 4, PAGES)) == pytest.approx(PAGES / 2, abs=3)
+
+
+def test_a_busy_server_computes_no_head_in_place_of_a_read_that_pays():
+    assert head(measured(disk=1), crowd=(1, 0)) == 0
+    assert head(measured(disk=4), crowd=(0, 8)) == 0
+    assert head(measured(disk=40), crowd=(1000, 1000)) == PAGES
+
+
+def test_a_hiccup_of_a_fast_tier_costs_only_a_short_head():
+    assert head(measured(disk=1 / 8), now=0.01) == 0
+    assert 0 < head(measured(disk=1 / 8), now=0.03) < PAGES / 4
+    assert head(measured(disk=1 / 8), now=10.0) > PAGES - 4
+
+
+def test_a_new_prompt_has_a_head_only_while_the_remote_is_overdue():
+    unanswered = {"key": None, "tier": Tier.REMOTE}
+    assert head(measured(remote=2), Read(0, PAGES, **unanswered), now=0.005) == 0
+    assert head(measured(remote=2), Read(0, PAGES, **unanswered), now=0.1) > 0
 
 
 def test_the_prefill_rate_survives_noise_pauses_and_a_flood_of_small_steps():
@@ -114,55 +171,54 @@ def test_sizes_that_no_longer_occur_give_way_to_a_new_prefill_rate():
 def test_it_loads_until_both_rates_are_known():
     unknown_prefill, unknown_tier = Payoff(PAGE_SIZE), measured()
     unknown_prefill.prefilled([(8, 0)], 1e-6)  # says nothing about long prompts
-    unknown_prefill.disk = measured(disk=8).disk
+    unknown_prefill.tiers[Tier.DISK] = measured(disk=8).disk
     unknown_tier.disk.delivered(1, -100, -50, True)  # One measurement may be a hiccup.
+    assert head(unknown_prefill) == TELLING_TOKENS / PAGE_SIZE
     for payoff in (unknown_prefill, unknown_tier):
-        assert payoff.pages_to_read(ON_SSD, Crowd(), 0) == PAGES
-        assert verdict(payoff, 2.9, waited_s=2.9) is Outcome.PENDING
-        assert verdict(payoff, 3.1, waited_s=3.1) is Outcome.TIMEOUT
+        assert waits(payoff)
+        assert not payoff.is_overdue(waiting(payoff, now=2.9), 2.9, BLIND_S)
+        assert payoff.is_overdue(waiting(payoff, now=3.1), 3.1, BLIND_S)
     assert unknown_prefill.saved_s(0, PAGES) == 0
 
 
 def test_a_longer_context_makes_the_same_pages_worth_loading():
-    payoff = measured(disk=2)
-    assert payoff.pages_to_read(ON_SSD, Crowd(), 0) == 0
-    assert payoff.pages_to_read(ON_SSD._replace(start=100_000 // PAGE_SIZE), Crowd(), 0) == PAGES
+    first = 100_000 // PAGE_SIZE
+    assert not waits(measured(disk=2))
+    assert waits(measured(disk=2), Read(first, first + PAGES))
 
 
-def test_it_takes_the_part_of_a_prefix_that_pays():
-    reach = Reach(0, 10, 60, PAGES, PAGES)
-    assert measured(disk=1 / 4, remote=1 / 4).pages_to_read(reach, Crowd(), 0) == PAGES
-    assert measured(disk=1 / 4, remote=4).pages_to_read(reach, Crowd(), 0) == 60
-    assert measured(disk=4, remote=4).pages_to_read(reach, Crowd(), 0) == 10
+def test_it_waits_for_the_part_of_a_prefix_that_pays():
+    local, remote = Read(10, 60), Read(60, PAGES, tier=Tier.REMOTE)
+    assert waits(measured(disk=1 / 4, remote=4), local, remote)
+    assert not waits(measured(disk=1 / 4, remote=4), remote)
+    assert not waits(measured(disk=4, remote=4), local, remote)
+    assert waits(measured(disk=2, remote=1 / 4), local, remote)
 
 
 def test_a_tiers_queue_counts_but_not_twice_for_shared_pages():
-    for keys, pages in (("abcdef", 0), ("aaaaaa", PAGES)):
+    for keys, pays in (("abcdef", False), ("aaaaaa", True)):
         payoff = measured(disk=0.6)
-        payoff.disk.queue("first", QueuedRead("a", PAGES * (1 if pages else 20), 0.0, 0.0))
-        for index, key in enumerate(keys):
-            payoff.disk.queue(str(index), QueuedRead(key, PAGES, 0.0, 0.0))
-        assert payoff.pages_to_read(ON_SSD, Crowd(), 0) == pages
+        payoff.disk.reads = {Read(0, PAGES, key=key): 0.0 for key in keys}
+        assert waits(payoff) == pays
 
 
 def test_other_requests_make_a_slow_read_worth_its_wait_up_to_a_limit():
-    assert verdict(measured(disk=4), 0) is Outcome.SLOWER
-    assert verdict(measured(disk=4), 0, crowd=(4, 0)) is Outcome.PENDING
-    assert verdict(measured(disk=4), 0, crowd=(0, 8)) is Outcome.PENDING
-    assert verdict(measured(disk=10), 0, crowd=(0, 1000)) is Outcome.SLOWER
-    assert verdict(measured(disk=40), 0, crowd=(1000, 1000)) is Outcome.SLOWER
+    assert not waits(measured(disk=4))
+    assert waits(measured(disk=4), crowd=(4, 0))
+    assert waits(measured(disk=4), crowd=(0, 8))
+    assert not waits(measured(disk=10), crowd=(0, 1000))
+    assert not waits(measured(disk=40), crowd=(1000, 1000))
 
 
 def test_a_state_is_waited_for_when_most_of_its_read_was_free():
-    late = 3.5 * PAGE_S * PAGES
-    assert verdict(measured(disk=4), late) is Outcome.SLOWER
-    assert verdict(measured(disk=4, whole_only=True), late) is Outcome.PENDING
+    assert not waits(measured(disk=4), Read(PAGES * 7 / 8, PAGES))
+    assert waits(measured(disk=4), Read(PAGES * 7 / 8, PAGES), start=0)
 
 
 def test_a_fast_tier_that_stalls_is_given_up():
-    saved_s = PAGE_S * PAGES
-    assert verdict(measured(disk=1 / 8), saved_s, waited_s=saved_s) is Outcome.PENDING
-    assert verdict(measured(disk=1 / 8), 2 * saved_s, waited_s=2 * saved_s) is Outcome.TIMEOUT
+    payoff, saved_s = measured(disk=1 / 8), PAGE_S * PAGES
+    assert not payoff.is_overdue(waiting(payoff, now=saved_s), saved_s, BLIND_S)
+    assert payoff.is_overdue(waiting(payoff, now=2 * saved_s), 2 * saved_s, BLIND_S)
 
 
 def test_short_reads_and_single_hiccups_do_not_make_a_tier_look_slow():
@@ -178,8 +234,8 @@ def test_a_remote_that_answers_slowly_is_used_for_long_prefixes_only():
     payoff = measured(remote=1 / 8)
     payoff.remote.answered(0.1)
     payoff.remote.answered(0.1)
-    assert payoff.pages_to_read(Reach(0, 0, 0, 16, 16), Crowd(), 0) == 0
-    assert payoff.pages_to_read(Reach(0, 0, 0, PAGES, PAGES), Crowd(), 0) == PAGES
+    assert not waits(payoff, Read(0, 16, key=None, tier=Tier.REMOTE))
+    assert waits(payoff, Read(0, PAGES, key=None, tier=Tier.REMOTE))
 
 
 def test_a_copy_that_is_slower_than_a_prefill_is_only_tried_now_and_then():

@@ -10,12 +10,13 @@ from tests.support.shared_servers import on
 # The staging of a prompt of exactly 75 pages ends only once the file named by GO exists.
 HOLD = """
 import os
-from ucm.store import Outcome, Store
+from types import SimpleNamespace
+from ucm.store import Leg, Outcome, Query, Store, Tier
 
 class Held:
     elapsed_ms, outcome, wanted_pages, staged_pages = 1.0, Outcome.WHOLE, 0, 0
-    ram_pages = local_pages = found_pages = 0
-    reads, has_reads = (), True
+    ram_pages = skipped = found_pages = 0
+    legs = [Leg(SimpleNamespace(tier=Tier.DISK), Query([], [], None), range(0))]
 
     def done(self):
         return os.path.exists(GO)

@@ -1,9 +1,9 @@
-"""Planning a read, and reading only the pages and the tiers that the caller has chosen."""
+"""Reading a prefix from the tiers that have it, from either end."""
 
 import pytest
 
 from tests.support.stores import FORMAT, chain, eventually, in_ram, on_ssd_only, put, restore
-from ucm.store import Label, Need, Outcome, PageFormat, Query, Reach, Tier, admin
+from ucm.store import Label, Need, Outcome, PageFormat, Query, Tier, admin
 
 KEYS, LABEL = chain("a", 12), Label(7)
 STATE = PageFormat("state", 5000, chained=False)
@@ -22,10 +22,10 @@ def spread(open_store, tmp_path):
     return shelf
 
 
-def test_a_plan_says_how_far_each_tier_reaches_and_pins_nothing(spread):
+def test_a_plan_says_how_far_the_tiers_reach_and_pins_nothing(spread):
     store, needs = spread.store, [Need(spread)]
-    assert store.plan(Query(KEYS, needs, LABEL, start=5)) == Reach(5, 3, 6, 12, 12, False)
-    assert store.plan(Query(KEYS[:3], needs, LABEL)) == Reach(0, 3, 3, 3, 3, True)
+    assert store.plan(Query(KEYS, needs, LABEL)) == (3, 12, False)
+    assert store.plan(Query(KEYS[:3], needs, LABEL)) == (3, 3, True)
     assert store.stats()["host"].pinned_pages == 0
 
 
@@ -35,29 +35,33 @@ def test_a_plan_counts_a_window_only_for_whether_a_read_would_help(open_store):
     on_ssd_only(state, KEYS[7:8])
     put(kv, KEYS[:10])
     query = Query(KEYS, [Need(kv), Need(state, 1)], LABEL)
-    assert store.plan(query) == Reach(0, 10, 10, 10, 12, is_in_ram=False)
+    assert store.plan(query) == (10, 10, False)
     restore(state, KEYS[7:8])
     assert store.plan(query).is_in_ram
 
 
+@pytest.mark.parametrize("from_back", [False, True])
 @pytest.mark.parametrize(
-    ("upto", "tiers", "reads"),
+    ("upto", "reads"),
     [
-        (12, (Tier.DISK, Tier.REMOTE), {Tier.DISK: 3, Tier.REMOTE: 3}),
-        (7, (Tier.DISK, Tier.REMOTE), {Tier.DISK: 3, Tier.REMOTE: 1}),
-        (12, (Tier.DISK,), {Tier.DISK: 3}),
-        (4, (Tier.DISK, Tier.REMOTE), {Tier.DISK: 1}),
-        (3, (Tier.DISK, Tier.REMOTE), {}),
+        (12, {Tier.DISK: 3, Tier.REMOTE: 3}),
+        (7, {Tier.DISK: 3, Tier.REMOTE: 1}),
+        (4, {Tier.DISK: 1}),
+        (3, {}),
     ],
 )
-def test_a_fetch_reads_what_it_is_told_and_the_pages_keep_their_tenant(spread, upto, tiers, reads):
+def test_each_tier_reads_its_part_and_the_pages_keep_their_tenant(spread, upto, reads, from_back):
     store = spread.store
-    with store.fetch(Query(KEYS, [Need(spread)], LABEL), upto, 60, tiers) as staging:
-        assert staging.has_reads == bool(reads)
+    with store.fetch(Query(KEYS, [Need(spread)], LABEL, from_back=from_back), upto, 60) as staging:
         staging.wait()
-        assert {read.tier: read.pages for read in staging.reads} == reads
+        assert {leg.tier: leg.arrived for leg in staging.legs} == reads
         assert staging.outcome is Outcome.WHOLE
         assert in_ram(spread, KEYS) == staging.staged_pages == 3 + sum(reads.values())
+    # The eviction policy knows each page's parent, in whichever order they came.
+    with store.lookup(KEYS, [Need(spread)]) as hit:
+        hit.mark_used(LABEL)
+        ids = spread.ids(KEYS[: hit.pages])
+    assert spread.ancestor_ids(ids[-1], 100) == ids[:-1]
     assert admin.clear(store.options, tenant=LABEL.tenant).host_pages == staging.staged_pages
 
 

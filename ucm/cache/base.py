@@ -2,7 +2,7 @@
 
     arrive ─▶ poll, hurry ─▶ lookup ─▶ claim ─▶ finish         `Requests`, a scheduler's side
     (SSD and remote ─▶ RAM)  (pin)       │
-                                         ▼
+    head_end ─▶ took_head                ▼
                        prepare ─▶ load ─▶ verdict    offload   `Copies`, a worker's side
                           (RAM ─▶ device)        (device ─▶ RAM)
 
@@ -104,6 +104,19 @@ class Requests(Protocol):
         """`poll` for a request that the scheduler has room for. Its wait is no longer free."""
         return Outcome.WHOLE
 
+    def head_end(self, ticket: Ticket, device_tokens: int) -> int:
+        """The token up to which a hurried request should compute while its tail is read, or 0.
+
+        Admit it, with what RAM has before that token, for one chunk that ends there at the latest.
+        Then put it back into the queue, and `fetch` from where the device has it. Ranks agree by
+        taking the maximum. After a 0, `poll` again: the read may have been given up.
+        """
+        return 0
+
+    def took_head(self, ticket: Ticket, device_tokens: int, hit_tokens: int, end: int) -> None:
+        """That chunk has been scheduled. It follows the hit, which the request has claimed."""
+        return None
+
     def wants_second_look(self, ticket: Ticket, device_tokens: int | None = None) -> bool:
         """Whether to `fetch` again. Ask when the scheduler has room and the request is not held.
 
@@ -165,12 +178,8 @@ class Requests(Protocol):
 
     # For an engine that cannot hold a request, so that its whole scheduler waits
 
-    def pages_that_pay(self, ticket: Ticket, prefix: Prefix) -> int | None:
-        """How many pages are worth that wait. None means all, as every tier is fast."""
-        return None
-
-    def fetch_now(self, ticket: Ticket, prefix: Prefix, pages: int | None = None) -> int:
-        """Fetches at most `pages`, and waits while that pays. Returns the length that it staged."""
+    def fetch_now(self, ticket: Ticket, prefix: Prefix) -> int:
+        """Fetches `prefix`, and waits while that pays. Returns the length that it staged."""
         return 0
 
     # What the store holds

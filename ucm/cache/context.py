@@ -93,7 +93,7 @@ class Context:
         events.tenant_key, events.count_dropped = self.store.tenant_key, self.store.drops.add
         self.shelves = Shelves(self.store, parts, namespace)
         self.directory = Directory()
-        self.payoff = Payoff(events.page_size, whole_only=self.shelves.has_windows)
+        self.payoff = Payoff(events.page_size)
         self.copy_path, self.load_bytes_per_s = "", 0.0  # for the log
         self._pools = [fmt.pool for fmt in parts]
         self._monitor = Monitor(self.store, namespace, self.payoff.tokens_per_s, events)

@@ -21,7 +21,7 @@ from ucm.telemetry.faults import contained
 _AFTER_FETCH = {
     Outcome.GIVEN_UP: Miss("slower"),
     Outcome.TIMEOUT: Miss("timeout"),
-    Outcome.PENDING: Miss("slower"),  # a read that did not pay, and runs for free
+    Outcome.PENDING: Miss("slower"),  # The engine has run past the end of a head.
     Outcome.SLOWER: Miss("slower"),
     Outcome.IO_ERROR: Miss("tier_error"),
     Outcome.CORRUPT: Miss("tier_error"),
@@ -113,9 +113,10 @@ def report_match(
     """Only a request's first match counts. Later ones follow a retraction, or a full batch."""
     if events.reports_matches:
         tenant, store = ticket.wishes.label.tenant, ticket.wishes.store
-        found = ticket.rid, ticket.prompt_tokens, device_tokens, hit_tokens, tenant, store
+        own, loaded, head = ticket.split(device_tokens)
+        found = ticket.rid, ticket.prompt_tokens, own, loaded + hit_tokens, tenant, store
         if not ticket.is_reported:
-            events.matched(Match(*found, *explain(device_tokens + hit_tokens)))
+            events.matched(Match(*found, *explain(device_tokens + hit_tokens), head))
         elif events.logs_lookups:
             events.rematched(Match(*found), all_tokens)
     ticket.is_reported, ticket.sought = True, None

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import deque
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ucm.store import Tier
+
 # Once a step of this many tokens has been timed, the rate is trusted for prompts of any length.
-_TELLING_TOKENS = 256
+TELLING_TOKENS = 256
 # Fitting takes some 400 microseconds, so after the first steps it is done only now and then.
 _EAGER_STEPS, _STEPS_A_FIT = 16, 32
 # Each round of a fit weighs the steps by what the round before expects of them.
@@ -24,6 +26,10 @@ _HALF_LIFE_STEPS, _OLD_WEIGHT = 512, 0.3
 _TERMS = ([0, 1, 2], [0, 2], [0, 1], [0])
 # Up to this much of any read goes to waking threads and polling, and is not the tier's fault.
 _FIXED_S = 0.003
+# A read may be this much later than expected, or slower than recomputing: so little is noise.
+GRACE_S = 0.01
+# The measured rate counts as much as this share of the reads that are running.
+_MEASURED_SHARE = 1 / 4
 
 
 class _Step(NamedTuple):
@@ -61,7 +67,7 @@ class PrefillRate:
             self._fit()
 
     def knows(self, tokens: int) -> bool:
-        return self._most_tokens >= max(min(tokens // 4, _TELLING_TOKENS), 1)
+        return self._most_tokens >= max(min(tokens // 4, TELLING_TOKENS), 1)
 
     def seconds(self, tokens: float, before: float) -> float:
         """What `tokens` more tokens, after `before` others, add to a step."""
@@ -105,20 +111,21 @@ def _solve(rows: NDArray[np.float64], seconds: NDArray[np.float64]) -> NDArray[n
     return times / scale
 
 
-@dataclass(slots=True)
-class QueuedRead:
-    """A read that a tier has been given. Reads with the same `first_key` share their pages.
+class Read(Protocol):
+    """One request's read from one tier. `ucm.store.Leg` explains the fields."""
 
-    `work_s` is the time that the rest of its request's prompt will take to prefill.
-    """
-
-    first_key: object
-    pages: int
+    tier: Tier
+    key: object
+    gap: range
+    left: float
+    arrived: float
     started_at: float
-    work_s: float
-    due_at: float = 0.0
-    work_ahead_s: float = 0.0  # the `work_s` of all reads ahead of this one
-    is_shared: bool = False
+
+
+class Forecast(NamedTuple):
+    wait_s: float  # how long a read will still take
+    alone_s: float  # and would, if none were ahead of it
+    work_ahead_s: float = 0.0  # how long their requests will then keep the GPU busy
 
 
 class TierRate:
@@ -132,42 +139,73 @@ class TierRate:
         self.page_s = 0.0
         self.answer_s = 0.0  # how long the tier takes to say which pages it has
         self.delivered_page_s = 0.0  # for reports: the latest measurement as it was
-        self.reads: dict[Hashable, QueuedRead] = {}
-        self.free_at = 0.0  # when the last of `reads` is due
-        self.work_s = 0.0  # the sum of their `work_s`
+        # Oldest first, each with the time that the rest of its request's prompt will take.
+        self.reads: dict[Read, float] = {}
         self.measurements = 0
         self._last_page_s = self._last_answer_s = 0.0
         self._ended_at = -math.inf
-        self._busy_s, self._pages, self._ended_reads = 0.0, 0, 0
-
-    def queue(self, name: Hashable, read: QueuedRead) -> None:
-        self.reads[name] = read
-        self._schedule()
-
-    def drop(self, name: Hashable) -> QueuedRead | None:
-        read = self.reads.pop(name, None)
-        if read is not None:
-            self._schedule()
-        return read
+        self._busy_s, self._pages, self._ended_reads = 0.0, 0.0, 0
+        self._due_pages: dict[object, float] = {}  # what it must read until each key is whole
+        self._work_ahead_s: dict[Read, float] = {}
+        self._present_page_s = self._late_s = 0.0
 
     def answered(self, seconds: float) -> None:
         self.answer_s, self._last_answer_s = min(seconds, self._last_answer_s), seconds
 
-    def delivered(self, pages: int, started_at: float, ended_at: float, is_late: bool) -> None:
+    def delivered(self, pages: float, started_at: float, ended_at: float, is_late: bool) -> None:
         """Reads that overlap share the tier, so they are added up and measured together."""
-        if not pages and self.reads and not is_late:
+        if not pages and not is_late:
             return  # It was given up before its turn.
         self._busy_s += max(ended_at - max(started_at, self._ended_at), 0.0)
         self._ended_at = max(self._ended_at, ended_at)
         self._pages += pages
         self._ended_reads += 1
-        is_long = self._busy_s >= 1.0 and self._ended_reads >= len(self.reads)
-        if is_late or is_long or not self.reads:
+        running = sum(read.key is not None for read in self.reads)
+        if is_late or not running or (self._busy_s >= 1.0 and self._ended_reads >= running):
             self._measure(self._pages, self._busy_s)
-            self._busy_s, self._pages, self._ended_reads = 0.0, 0, 0
-        self._schedule()
+            self._busy_s, self._pages, self._ended_reads = 0.0, 0.0, 0
 
-    def _measure(self, pages: int, seconds: float) -> None:
+    def survey(self, now: float) -> None:
+        """Takes in how far `reads` have come. The methods below answer as of then."""
+        left: dict[object, float] = {}
+        arrived: dict[object, float] = {}
+        started_at = now
+        for read in self.reads:
+            if read.key is not None:
+                left[read.key] = max(left.get(read.key, 0.0), read.left)
+                arrived[read.key] = max(arrived.get(read.key, 0.0), read.arrived)
+                started_at = min(started_at, read.started_at + self.answer_s)
+        self._due_pages = dict(zip(left, itertools.accumulate(left.values()), strict=True))
+        work_s = itertools.accumulate(self.reads.values(), initial=0.0)
+        self._work_ahead_s = dict(zip(self.reads, work_s, strict=False))
+        busy_s = self._busy_s + now - max(started_at, self._ended_at)
+        pages = self._pages + sum(arrived.values())
+        self._late_s = busy_s - pages * self.page_s
+        weight = max(_MEASURED_SHARE * (sum(left.values()) + sum(arrived.values())), 1.0)
+        seconds = weight * self.page_s + max(busy_s - self.answer_s - GRACE_S, 0.0)
+        self._present_page_s = seconds / (weight + pages)
+
+    def as_measured(self, read: Read, now: float) -> Forecast:
+        return self._forecast(read, self.page_s, self.answer_s - (now - read.started_at))
+
+    def as_at_present(self, read: Read, now: float) -> Forecast:
+        """This soon follows a tier that has changed its speed, and also one that has a hiccup."""
+        waited_s = now - read.started_at
+        overdue_s = waited_s - 2 * self.answer_s - GRACE_S
+        answer_s = max(self.answer_s - waited_s, overdue_s / _MEASURED_SHARE)
+        return self._forecast(read, self._present_page_s, answer_s)
+
+    def late_s(self, read: Read, now: float) -> float:
+        """By how much the tier has fallen behind its measured speed."""
+        return now - read.started_at if read.key is None else self._late_s
+
+    def _forecast(self, read: Read, page_s: float, answer_s: float) -> Forecast:
+        if read.key is None:  # Most prompts are new, so there will be nothing to read.
+            return Forecast(max(answer_s, 0.0), max(answer_s, 0.0))
+        wait_s = self._due_pages.get(read.key, read.left) * page_s
+        return Forecast(wait_s, read.left * page_s, self._work_ahead_s.get(read, 0.0))
+
+    def _measure(self, pages: float, seconds: float) -> None:
         """A short read is mostly latency, so it only bounds the rate. The estimate moves to fit."""
         at_least = max(seconds - _FIXED_S - 2 * self.answer_s, 0.0) / max(pages, 1)
         at_most = seconds / pages if pages else math.inf
@@ -175,15 +213,3 @@ class TierRate:
         self.page_s, self._last_page_s = min(page_s, self._last_page_s), page_s
         self.delivered_page_s = seconds / max(pages, 1)
         self.measurements += 1
-
-    def _schedule(self) -> None:
-        at, work_s = self._ended_at, 0.0
-        pages_by_key: dict[object, int] = {}
-        for read in self.reads.values():
-            shared = pages_by_key.get(read.first_key, 0)
-            pages_by_key[read.first_key] = max(shared, read.pages)
-            read.is_shared |= shared > 0
-            at = max(at, read.started_at) + max(read.pages - shared, 0) * self.page_s
-            read.due_at, read.work_ahead_s = at, work_s
-            work_s += read.work_s
-        self.free_at, self.work_s = at, work_s

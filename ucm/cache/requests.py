@@ -80,6 +80,8 @@ class CachedRequests:
     @_entry("staging")
     def fetch(self, ticket: Ticket, prefix: Prefix) -> None:
         ticket.fetched_from = prefix.device_tokens // self._events.page_size
+        if prefix.device_tokens < ticket.head_end:  # An engine that loses each chunk gets no more.
+            ticket.may_mix &= prefix.device_tokens > ticket.head_start
         if prefix.keys:
             ticket.seek(prefix)
             self._pins.release(ticket)
@@ -93,6 +95,19 @@ class CachedRequests:
     @_entry("staging", Outcome.IO_ERROR)
     def hurry(self, ticket: Ticket) -> Outcome:
         return self._fetches.hurry(ticket)
+
+    @_entry("staging", 0)
+    def head_end(self, ticket: Ticket, device_tokens: int) -> int:
+        size = self._events.page_size
+        return self._fetches.head_end(ticket, device_tokens // size) * size
+
+    @_entry("staging")
+    def took_head(self, ticket: Ticket, device_tokens: int, hit_tokens: int, end: int) -> None:
+        start, size = device_tokens + hit_tokens, self._events.page_size
+        _, loaded, head = ticket.split(device_tokens)
+        ticket.loaded_tokens, ticket.head_tokens = loaded + hit_tokens, head + end - start
+        ticket.head_start, ticket.head_end, ticket.is_cut = start, end, False
+        self._fetches.computes(ticket, start // size, end // size)
 
     def wants_second_look(self, ticket: Ticket, device_tokens: int | None = None) -> bool:
         batches, ticket.batches_at_arrival = ticket.batches_at_arrival, None
@@ -170,14 +185,10 @@ class CachedRequests:
         self._pins.promise_latest()
         return pages
 
-    @_entry("staging")
-    def pages_that_pay(self, ticket: Ticket, prefix: Prefix) -> int | None:
-        return self._fetches.pages_that_pay(ticket, prefix) if self._fetches.has_doubts else None
-
     @_entry("staging", 0)
-    def fetch_now(self, ticket: Ticket, prefix: Prefix, pages: int | None = None) -> int:
+    def fetch_now(self, ticket: Ticket, prefix: Prefix) -> int:
         self._pins.release(ticket)
-        return self._fetches.run(ticket, prefix, pages)
+        return self._fetches.run(ticket, prefix)
 
     @contained("a lookup", 0)
     def stored_pages(self, keys: Sequence[Any]) -> int:

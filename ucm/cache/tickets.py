@@ -87,13 +87,15 @@ class Ticket:
     """One request, for its whole life. An integration makes it, and may add fields in a subclass.
 
     An engine may drop a waiting request and tell nobody, so what was fetched for it is unpinned
-    after a while. One that always calls `Requests.finish` clears `may_expire`.
+    after a while. One that always calls `Requests.finish` clears `may_expire`. One that can
+    compute the request's head while its tail is read sets `may_mix`.
     """
 
     rid: str
     prompt_tokens: int
     wishes: Wishes
     may_expire: bool = True
+    may_mix: bool = False
 
     # Only ucm/cache writes these.
     outcome: Outcome = field(default=Outcome.WHOLE, init=False)  # of its latest fetch
@@ -106,6 +108,18 @@ class Ticket:
     is_reported: bool = field(default=False, init=False)
     rechecked_keys: Sequence[Any] = field(default=(), init=False)  # of its latest recheck
     is_cut: bool = field(default=False, init=False)  # whether rechecks have shortened its hit
+    # Where the latest chunk of its head begins and ends, and where the device's tokens came from.
+    head_start: int = field(default=0, init=False)
+    head_end: int = field(default=0, init=False)
+    head_tokens: int = field(default=0, init=False)
+    loaded_tokens: int = field(default=0, init=False)
+
+    def split(self, device_tokens: int) -> tuple[int, int, int]:
+        """How many of these the device had anyway, ucm has loaded, and were computed as a head."""
+        lost = max(self.head_end - device_tokens, 0)
+        head = max(self.head_tokens - lost, 0)
+        loaded = max(self.loaded_tokens + self.head_tokens - lost - head, 0)
+        return device_tokens - loaded - head, loaded, head
 
     def earlier_keys(self, pages: int) -> Sequence[Any]:
         """Those of the device's `pages`, as far as they are known."""

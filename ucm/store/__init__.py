@@ -11,7 +11,7 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from ucm.store._core import Charge, PinBudget, now
-from ucm.store.fetch import Query, Reach, Staging
+from ucm.store.fetch import Leg, Query, Staging
 from ucm.store.labels import Label
 from ucm.store.namespaces import NamespaceInfo
 from ucm.store.options import PageFormat, StoreError, StoreOptions
@@ -23,13 +23,13 @@ __all__ = [
     "Charge",
     "Hit",
     "Label",
+    "Leg",
     "NamespaceInfo",
     "Need",
     "Outcome",
     "PageFormat",
     "PinBudget",
     "Query",
-    "Reach",
     "Reservation",
     "Shelf",
     "Staging",

@@ -1,7 +1,8 @@
 """Finds where the pages of a prefix are, and brings them from the lower tiers into RAM.
 
 A `Query` says which pages a request wants, and a `Plan` says which tier has each of them. A
-`Staging` gives every lower tier that can add pages one `Transfer`, and pins what arrives.
+`Staging` gives every lower tier that can add pages one `Transfer`, and pins what arrives. A `Leg`
+says how far one of those has come.
 """
 
 from __future__ import annotations
@@ -21,6 +22,8 @@ from ucm.store.tiers import Outcome, Tier, reason_of
 _MAX_ROUNDS = 4
 _LONGEST_SLEEP_S = 0.5
 _PEER_POLL_S = 0.0002
+_LOOKED_AT_PAGES = 32
+_HOST = bytes([Tier.HOST])
 
 
 class Query:
@@ -28,9 +31,10 @@ class Query:
 
     `start` is the number of pages that come before the first of `keys` in the request's prefix.
     `earlier` may give their keys, by which a remote finds a pack that begins among them.
+    With `from_back` the last page is read first, because the engine may compute the first ones.
     """
 
-    __slots__ = ("earlier", "hashes", "keys", "label", "needs", "start")
+    __slots__ = ("earlier", "from_back", "hashes", "keys", "label", "needs", "start")
 
     def __init__(
         self,
@@ -39,6 +43,7 @@ class Query:
         label: Label,
         start: int = 0,
         earlier: Sequence[Key] = (),
+        from_back: bool = False,
     ) -> None:
         self.keys = keys
         self.hashes = _core.Keys(keys)
@@ -46,43 +51,40 @@ class Query:
         self.label = label
         self.start = start
         self.earlier = earlier
+        self.from_back = from_back
 
     def with_needs(self, needs: Sequence[Need]) -> Query:
-        return Query(self.keys, needs, self.label, self.start, self.earlier)
+        return Query(self.keys, needs, self.label, self.start, self.earlier, self.from_back)
 
 
 class Reach(NamedTuple):
-    """How far each tier reaches into a query of `total` pages, which follow `start` others.
+    """RAM has a query's pages up to `ram`, and all tiers between them may have those to `remote`.
 
-    RAM has the pages up to `ram`, the SSD from there to `local`, and the remote from there to
-    `remote`. Windows are left out, since they are few pages. `is_in_ram` does count them: it says
-    that no read could make the hit longer.
+    Windows are left out, since they are few pages. `is_in_ram` does count them: it says that no
+    read could make the hit longer.
     """
 
-    start: int
     ram: int
-    local: int
     remote: int
-    total: int
-    is_in_ram: bool = False
+    is_in_ram: bool
 
 
 class Plan:
     """The nearest local tier of each of a query's first `upto` pages. It costs no I/O.
 
     `pages` is the longest prefix that those tiers can restore between them. Nothing is pinned, so
-    any page may have gone by the time it is read.
+    any page may have gone by the time it is read. The `skipped` first pages count as being in RAM.
     """
 
-    def __init__(self, local: _core.LocalTiers, query: Query, upto: int) -> None:
+    def __init__(self, local: _core.LocalTiers, query: Query, upto: int, skipped: int = 0) -> None:
         self._query = query
         self._upto = upto
         # Windows come first and are read first, because room spent on the other pools is wasted if
         # a window finds none.
         self._found: list[tuple[Need, bytearray]] = []
         for need in sorted(query.needs, key=lambda need: need.window is None):
-            pages = need.shelf.core.pages(query.hashes, 0, upto, None)
-            self._found.append((need, bytearray(local.locate(pages))))
+            pages = need.shelf.core.pages(query.hashes, skipped, upto, None)
+            self._found.append((need, bytearray(_HOST * skipped + local.locate(pages))))
         self.pages = self._longest(upto)
 
     def needed(self) -> list[tuple[Need, int, bytearray]]:
@@ -92,14 +94,12 @@ class Plan:
 
     def reach(self, has_remote: bool) -> Reach:
         """A remote is assumed to have every page that this host lacks."""
-        total, host, absent = self._upto, bytes([Tier.HOST]), bytes([Tier.ABSENT])
+        total = self._upto
         in_full = [each for each in self._found if each[0].window is None] or self._found
-        ram = min((total - len(tiers.lstrip(host)) for _, tiers in in_full), default=0)
-        local = min((len(tiers.partition(absent)[0]) for _, tiers in in_full), default=0)
-        is_in_ram = not any(tiers.lstrip(host) for _, _, tiers in self.needed())
+        ram = min((total - len(tiers.lstrip(_HOST)) for _, tiers in in_full), default=0)
+        is_in_ram = not any(tiers.lstrip(_HOST) for _, _, tiers in self.needed())
         is_in_ram &= self.pages == total or not has_remote
-        remote = total if has_remote else local
-        return Reach(self._query.start, ram, local, remote, total, is_in_ram)
+        return Reach(ram, total if has_remote else self._unbroken(), is_in_ram)
 
     def _unbroken(self) -> int:
         """The number of pages before the first gap in a pool that is needed in full."""
@@ -123,6 +123,7 @@ class Transfer(Protocol):
     """One tier's attempt to read a prefix into RAM. Only `wait` may block."""
 
     tier: Tier
+    plan: Plan | None  # once the tier has said which pages it has
     wanted_pages: int  # the length that it aims for, which is final once it is done
     # On the monotonic clock, and 0 until then. A busy caller learns of both only much later.
     answered_at: float  # when the tier first said whether it has pages
@@ -136,6 +137,9 @@ class Transfer(Protocol):
 
     def wait(self, timeout_s: float) -> None:
         """Sleeps until the transfer may be done."""
+
+    def skip(self, pages: int) -> None:
+        """Leaves out the first `pages`, but for those that are being read."""
 
     def expire(self) -> None:
         """Stops at the deadline. The pages that have arrived stay pinned."""
@@ -154,16 +158,19 @@ class DiskTransfer:
 
     tier = Tier.DISK
 
-    def __init__(self, local: _core.LocalTiers, query: Query, plan: Plan) -> None:
+    def __init__(self, local: _core.LocalTiers, query: Query, plan: Plan, skipped: int) -> None:
+        self.plan: Plan | None = plan
         self.wanted_pages = plan.pages
         self.answered_at = self._running_at = time.monotonic()
         self.ended_at = 0.0
         self._is_expired = False
-        self._jobs = []
-        for need, start, _ in plan.needed():
+        self._jobs, self._starts = [], []
+        for need, needed_from, _ in plan.needed():
+            start = max(needed_from, skipped)
             pages = need.shelf.core.pages(query.hashes, start, plan.pages, None)
             pages.set_label(*query.label.native())
-            self._jobs.append(local.stage(pages, False))
+            self._jobs.append(local.stage(pages, query.from_back))
+            self._starts.append(start)
 
     @property
     def outcome(self) -> Outcome:
@@ -183,6 +190,10 @@ class DiskTransfer:
         if not any(job.await_reads(timeout_s) for job in self._jobs):
             time.sleep(_PEER_POLL_S)  # another request is reading the pages that are left
 
+    def skip(self, pages: int) -> None:
+        for job, start in zip(self._jobs, self._starts, strict=True):
+            job.cancel(False, max(pages - start, 0))
+
     def expire(self) -> None:
         self._is_expired = True
         for job in self._jobs:
@@ -193,14 +204,68 @@ class DiskTransfer:
             job.release()
 
 
-class TierRead(NamedTuple):
-    """What a lower tier brought for one request. `answered_at` is 0 if it never answered."""
+class Leg:
+    """How far one transfer had come at the last `look`. Windows are few pages, and are left out.
 
-    tier: Tier
-    pages: int
-    started_at: float
-    answered_at: float
-    ended_at: float
+    The pages that it has yet to bring lie within `gap`, which counts from the start of the request.
+    Until its tier has answered, that is all that the tier was asked about, and `key` is None.
+    """
+
+    def __init__(self, transfer: Transfer, query: Query, asked: range) -> None:
+        self.transfer, self.tier = transfer, transfer.tier
+        self.started_at, self.ended_at = time.monotonic(), 0.0
+        self.gap = range(query.start + asked.start, query.start + asked.stop)
+        self.key: object = None  # Legs with the same key read the same pages.
+        self.left = self.arrived = 0.0  # pages, as the mean over the pools
+        self._query = query
+        # For each pool: the tiers of its pages, and the run of them that has not arrived.
+        self._pools: list[tuple[Need, bytearray]] = []
+        self._runs: list[range] = []
+
+    def look(self, local: _core.LocalTiers, skipped: int) -> None:
+        if self.ended_at or not (self._pools or self._read_plan()):
+            return
+        is_done = self.transfer.done()
+        is_whole = is_done and self.transfer.outcome is Outcome.WHOLE
+        self.left, share = 0.0, 1 / len(self._pools)
+        for number, (need, tiers) in enumerate(self._pools):
+            run = self._runs[number]
+            run = self._trimmed(tiers, max(run.start, skipped), run.stop)
+            rest = range(0) if is_whole else self._rest(local, need, tiers, run)
+            self._runs[number], left = rest, tiers.count(self.tier, rest.start, rest.stop)
+            self.left += left * share
+            self.arrived += (tiers.count(self.tier, run.start, run.stop) - left) * share
+        runs, start = [run for run in self._runs if run] or [range(0)], self._query.start
+        self.gap = range(start + min(r.start for r in runs), start + max(r.stop for r in runs))
+        self.ended_at = self.transfer.ended_at if is_done else 0.0
+
+    def _read_plan(self) -> bool:
+        if (plan := self.transfer.plan) is None:
+            return False
+        pools = [(need, bytearray(start) + tiers) for need, start, tiers in plan.needed()]
+        self._pools = [each for each in pools if each[0].window is None] or pools
+        self._runs = [range(plan.pages)] * len(self._pools)
+        self.key = self._query.keys[self._pools[0][1].find(self.tier)]
+        return True
+
+    def _rest(self, local: _core.LocalTiers, need: Need, tiers: bytearray, run: range) -> range:
+        """Takes the pages that have arrived off the end of the run at which the tier reads."""
+        query = self._query
+        while run:
+            near = run[-_LOOKED_AT_PAGES:] if query.from_back else run[:_LOOKED_AT_PAGES]
+            found = local.locate(need.shelf.core.pages(query.hashes, near.start, near.stop, None))
+            if query.from_back:
+                rest = self._trimmed(tiers, run.start, near.start + len(found.rstrip(_HOST)))
+            else:
+                rest = self._trimmed(tiers, near.stop - len(found.lstrip(_HOST)), run.stop)
+            if rest == run:
+                break
+            run = rest
+        return run
+
+    def _trimmed(self, tiers: bytearray, start: int, end: int) -> range:
+        first = tiers.find(self.tier, start, end)
+        return range(0) if first < 0 else range(first, tiers.rfind(self.tier, start, end) + 1)
 
 
 class Staging:
@@ -230,14 +295,13 @@ class Staging:
         self._running: list[Transfer] = []
         self._ended: list[Transfer | Hit] = []  # these pin what earlier rounds have brought
         self._rounds = self._round_local_pages = 0
+        self.skipped = 0  # The engine has these first pages, so they count as staged.
         self.wanted_pages = self.staged_pages = self.ram_pages = self._hit.pages
         self.outcome = Outcome.WHOLE  # why fewer pages were staged than wanted
         self.elapsed_ms = 0.0
-        self.reads: list[TierRead] = []  # of the first round, but for those that failed
+        self.legs: list[Leg] = []  # of all rounds
         if query.needs:
             self._start_round(local, upto, remote)
-        self.local_pages = self.wanted_pages  # what RAM and the SSD had between them at the start
-        self.has_reads = bool(self._running)
         self._asking = next((each for each in self._running if each.tier is Tier.REMOTE), None)
 
     @property
@@ -259,13 +323,28 @@ class Staging:
         if not self._running or self._local is None:
             return True
         is_late = time.monotonic() >= self._deadline
-        for transfer in self._running:
-            if not transfer.done():
-                if not is_late:
-                    return False
-                transfer.expire()
+        unfinished = [transfer for transfer in self._running if not transfer.done()]
+        if unfinished and not (is_late or self._has_met(self._local)):
+            return False
+        self.look()
+        for transfer in unfinished if is_late else ():
+            transfer.expire()
         self._end_round(self._local, is_late)
         return not self._running
+
+    def look(self) -> None:
+        """Brings `legs` up to date."""
+        if self._local is not None:
+            for leg in self.legs:
+                leg.look(self._local, self.skipped)
+
+    def skip(self, pages: int) -> None:
+        """The engine has the first `pages`. The staging is done once the others have arrived."""
+        if pages > self.skipped:
+            self.look()
+            self.skipped = min(pages, self._upto)
+            for transfer in self._running:
+                transfer.skip(self.skipped)
 
     def stop(self) -> None:
         """Moves the deadline to now. The pages that have arrived stay pinned."""
@@ -285,36 +364,55 @@ class Staging:
         self._running, self._local, self._remote, self._asking = [], None, None, None
         self._release_ended()
 
+    def _has_met(self, local: _core.LocalTiers) -> bool:
+        """Whether only skipped pages are still being read."""
+        if not self.skipped or (found_pages := self.found_pages) is None:
+            return False
+        self.look()
+        if any(leg.left and not leg.ended_at for leg in self.legs):
+            return False
+        with self._pin(local, self._query.needs, found_pages) as hit:
+            return self.skipped + hit.pages >= found_pages
+
+    def _pin(self, local: _core.LocalTiers, needs: Sequence[Need], upto: int) -> Hit:
+        query, first = self._query, self.skipped
+        hashes = _core.Keys(query.keys[first:]) if first else query.hashes
+        return Hit(local, hashes, needs, max(upto - first, 0))
+
     def _start_round(self, local: _core.LocalTiers, upto: int, remote: Remote | None) -> None:
-        pages = self._hit.pages
+        pages = self.staged_pages
         if self._has_disk and pages < upto:
-            plan = Plan(local, self._query, upto)
+            plan = Plan(local, self._query, upto, self.skipped)
             if plan.pages > pages:
-                self._running.append(DiskTransfer(local, self._query, plan))
+                self._run(DiskTransfer(local, self._query, plan, self.skipped), pages, plan.pages)
                 pages = plan.pages
         if remote and pages < upto and (read := remote.read(self._query, upto, self._deadline)):
-            self._running.append(read)
+            read.skip(self.skipped)
+            self._run(read, pages, upto)
         self._round_local_pages = pages
         self.wanted_pages = max(self.wanted_pages, pages)
+
+    def _run(self, transfer: Transfer, first: int, end: int) -> None:
+        self._running.append(transfer)
+        self.legs.append(Leg(transfer, self._query, range(first, end)))
 
     def _end_round(self, local: _core.LocalTiers, is_late: bool) -> None:
         ended, self._running = self._running, []
         self._ended += ended
         self._rounds += 1
         found_pages = max(transfer.wanted_pages for transfer in ended)
-        self.wanted_pages = max(self.wanted_pages, found_pages)
-        if found_pages > self._hit.pages:
-            earlier = self._hit
-            self._hit = Hit(local, self._query.hashes, self._query.needs, self.wanted_pages)
+        self.wanted_pages = max(self.wanted_pages, found_pages, self.skipped)
+        if found_pages > self.staged_pages or self.skipped:
+            earlier, self._hit = self._hit, self._pin(local, self._query.needs, self.wanted_pages)
             earlier.release()
-        self.staged_pages = self._hit.pages
+        self.staged_pages = self.skipped + self._hit.pages
         now = time.monotonic()
-        self.elapsed_ms = (max(each.ended_at or now for each in ended) - self._started_at) * 1e3
+        for leg in self.legs:
+            leg.ended_at = leg.ended_at or leg.transfer.ended_at or now
+        self.elapsed_ms = (max(leg.ended_at for leg in self.legs) - self._started_at) * 1e3
         remote_added = found_pages > self._round_local_pages
-        if self._rounds == 1:
-            self._note_reads(ended, now)
-            if not remote_added:
-                self._remote = None
+        if self._rounds == 1 and not remote_added:
+            self._remote = None
         cause = next((each.outcome for each in ended if each.outcome is not Outcome.WHOLE), None)
         if self.staged_pages == self.wanted_pages:
             self.outcome = Outcome.WHOLE
@@ -334,23 +432,11 @@ class Staging:
         in_full = [need for need in self._query.needs if need.window is None]
         if not self._running and len(in_full) < len(self._query.needs):
             # The pages that did arrive are of use only with a window that ends among them.
-            arrived = Hit(local, self._query.hashes, in_full, self._upto)
+            arrived = self._pin(local, in_full, self._upto)
             self._release_ended()  # the later window makes room for the earlier one
             self._ended.append(arrived)
-            self._start_round(local, min(self._hit.unbroken_pages, self.wanted_pages), self._remote)
-
-    def _note_reads(self, transfers: Sequence[Transfer], now: float) -> None:
-        arrived = self._hit.unbroken_pages
-        for transfer in transfers:
-            first = self.ram_pages if transfer.tier is Tier.DISK else self.local_pages
-            if transfer.ended_at and transfer.outcome is Outcome.WHOLE:
-                end = transfer.wanted_pages
-            elif transfer.outcome in (Outcome.WHOLE, Outcome.TIMEOUT) and arrived >= first:
-                end = min(transfer.wanted_pages, arrived)  # It was stopped: count up to the gap.
-            else:
-                continue
-            times = self._started_at, transfer.answered_at, transfer.ended_at or now
-            self.reads.append(TierRead(transfer.tier, max(end - first, 0), *times))
+            unbroken_pages = self.skipped + self._hit.unbroken_pages
+            self._start_round(local, min(unbroken_pages, self.wanted_pages), self._remote)
 
     def _release_ended(self) -> None:
         while self._ended:

@@ -8,7 +8,7 @@ import errno
 import os
 import threading
 import time
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 from ucm.logger import init_logger
@@ -26,12 +26,10 @@ from ucm.store.options import ALIGNMENT, PageFormat, StoreError, StoreOptions, o
 from ucm.store.pages import Hit, Key, Need, Shelf
 from ucm.store.remote.hosts import Reporter, Tiers, own_id
 from ucm.store.remote.tier import RamTier, RemoteTier
-from ucm.store.tiers import Tier, TierStats
+from ucm.store.tiers import TierStats
 from ucm.units import format_size
 
 logger = init_logger(__name__)
-
-LOWER_TIERS = (Tier.DISK, Tier.REMOTE)
 
 _WATCH_INTERVAL_S = 0.25
 _ERASING_S = 0.25  # of each round of watching
@@ -159,17 +157,13 @@ class Store:
         return Hit(self.local, _core.Keys(keys), needs, len(keys))
 
     def plan(self, query: Query) -> Reach:
-        """Says how far each tier reaches into the query. It pins nothing and does no I/O."""
+        """Says how far the tiers reach into the query. It pins nothing and does no I/O."""
         has_remote = self.remote is not None and self.remote.healthy
         return Plan(self.local, query, len(query.keys)).reach(has_remote)
 
-    def fetch(
-        self, query: Query, upto: int, timeout_s: float, tiers: Container[Tier] = LOWER_TIERS
-    ) -> Staging:
-        """Starts bringing the first `upto` pages from `tiers` into RAM, and returns at once."""
-        has_disk = self._disk is not None and Tier.DISK in tiers
-        remote = self.remote if Tier.REMOTE in tiers else None
-        return Staging(self.local, query, upto, timeout_s, has_disk, remote)
+    def fetch(self, query: Query, upto: int, timeout_s: float) -> Staging:
+        """Starts bringing the first `upto` pages into RAM, and returns at once."""
+        return Staging(self.local, query, upto, timeout_s, self._disk is not None, self.remote)
 
     def stage(
         self,

@@ -22,7 +22,7 @@ logger = init_logger(__name__)
 
 
 class Miss(NamedTuple):
-    """Why a hit ends where it does. These are the last fields of a `Match`."""
+    """Why a hit ends where it does. These are fields of a `Match` too."""
 
     reason: str  # one of MISS_REASONS
     abandoned_tokens: int = 0  # of the stored conversation that the request has left
@@ -41,6 +41,7 @@ class Match(NamedTuple):
     miss: str = "complete"
     abandoned_tokens: int = 0
     lost_ms: float = 0.0
+    head_tokens: int = 0  # that were computed while the rest of the hit was read
 
 
 class Events:
@@ -87,6 +88,8 @@ class Events:
         line = f"[CacheMatch] {fields} tenant={tenant} miss={match.miss} store={store}"
         if match.abandoned_tokens:
             line += f" abandoned_tokens={match.abandoned_tokens} lost_ms={match.lost_ms:.3f}"
+        if match.head_tokens:
+            line += f" head_tokens={match.head_tokens}"
         quick_info(logger, line)
         if self.metrics is not None:
             self.metrics.matched(match.prompt_tokens, match.hbm_tokens, match.external_tokens)

@@ -46,6 +46,7 @@ def _config(layout, layers, replicas):
         compilation_config=SimpleNamespace(static_forward_context=layers),
         device_config=None,
         lora_config=None,
+        scheduler_config=SimpleNamespace(enable_chunked_prefill=False),
         model_config=SimpleNamespace(served_model_name="tiny", quantization=None, hf_config=None),
         parallel_config=SimpleNamespace(
             cp_kv_cache_interleave_size=1,

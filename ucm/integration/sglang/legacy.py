@@ -24,9 +24,6 @@ from ucm.integration.sglang.ranks import Replica
 from ucm.integration.sglang.ticket import SglangTicket, State, ticket_of
 from ucm.integration.sglang.votes import Vote, lookup_transfers
 
-# While every tier is fast on every rank, the ranks vote on only one request out of this many.
-_REQUESTS_A_VOTE = 8
-
 
 class BlockingVote(Vote):
     """The scheduler waits for a request's pages, in the lookup of its first match."""
@@ -34,7 +31,6 @@ class BlockingVote(Vote):
     def __init__(self, cache: Cache, replica: Replica) -> None:
         super().__init__(cache, replica)
         self._has_lower_tiers = any(replica.gather(cache.requests.has_lower_tiers))
-        self._requests_to_vote = 0
 
     def is_for_admission(self, req: Any) -> bool:
         """0.5.23 does not say which match is, so each counts. A retracted request fetches again."""
@@ -64,18 +60,7 @@ class BlockingVote(Vote):
         if ticket.state is State.CLEARED:
             ticket.state = State.MATCHED
             if self._has_lower_tiers:
-                pages = self._pages_that_pay(ticket, prefix)
-                ticket.fetched_pages = self._cache.requests.fetch_now(ticket, prefix, pages)
-
-    def _pages_that_pay(self, ticket: SglangTicket, prefix: Prefix) -> int | None:
-        """A rank that read more than another would make them all wait for nothing."""
-        self._requests_to_vote -= 1
-        if self._requests_to_vote > 0 and not self._replica.is_alone:
-            return None
-        ours, total = self._cache.requests.pages_that_pay(ticket, prefix), len(prefix.keys)
-        pages, is_fast = self._replica.minimum([total if ours is None else ours, ours is None])
-        self._requests_to_vote = _REQUESTS_A_VOTE if is_fast else 0
-        return pages if pages < total else None
+                ticket.fetched_pages = self._cache.requests.fetch_now(ticket, prefix)
 
     def _pin_windows(self, wrapper: Any, rid: str, keys: list[str]) -> bool:
         """Pins the windows where the ranks agreed to end, which may be short of this rank's hit."""

@@ -13,6 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
 # In 0.33 and 0.34, a layer's spec holds the parameters of its manager too.
@@ -20,6 +21,16 @@ BEFORE_0_35 = not hasattr(specs, "KVCacheGroup")
 
 # Until then, the window of a DFlash draft is a sliding window like any other.
 DRAFT_MANAGER = getattr(managers, "DFlashSlidingWindowManager", None)
+
+# The scheduler's method that has the last word on the length of a chunk.
+CLIP_CHUNK = "_clip_prefill_chunk_end"
+if not hasattr(Scheduler, CLIP_CHUNK):
+    CLIP_CHUNK = "_reserve_prefill_lookahead"
+
+
+def stats_flag(scheduler: Any) -> str:
+    """The name of the attribute that says whether the scheduler keeps statistics."""
+    return "collect_stats" if hasattr(scheduler, "collect_stats") else "log_stats"
 
 
 def device_hit_tokens(manager: Any, request: Any) -> int:

@@ -31,7 +31,8 @@ _NAMES = {
     "kv_offloading_size",
     "config:VllmConfig": "attention_config aux_output_config cache_config compilation_config "
     "kv_transfer_config load_config lora_config model_config parallel_config speculative_config "
-    "device_config ec_transfer_config",
+    "device_config ec_transfer_config scheduler_config",
+    "config:SchedulerConfig": "enable_chunked_prefill",
     "config:KVTransferConfig": "kv_connector kv_connector_extra_config kv_role is_kv_consumer "
     "engine_id kv_connector_module_path",
     "config:ModelConfig": "attn_type dtype hf_config hf_text_config is_diffusion max_model_len "
@@ -97,11 +98,18 @@ _NAMES = {
     "v1.executor.abstract:Executor": "collective_rpc(self method)",
     "v1.core.sched.scheduler:Scheduler": "_drain_deferred_frees(self) connector kv_cache_manager "
     "failed_recving_kv_req_ids processed_step_seq requests sched_step_seq "
-    "_handle_failed_recving(self failed_req_ids) recompute_kv_load_failures",
+    "_handle_failed_recving(self failed_req_ids) recompute_kv_load_failures schedule(self ...) "
+    "_clip_prefill_chunk_end(self request num_computed_tokens num_new_tokens) collect_stats "
+    "_preempt_request(self request timestamp drop_stale_output) running "
+    "connector_prefix_cache_stats",
+    "v1.metrics.stats:PrefixCacheStats": "record(self num_tokens num_hits preempted "
+    "hits_by_source)",
+    "v1.metrics.stats:PrefillStats": "set(self num_prompt_tokens num_local_cached_tokens "
+    "num_external_cached_tokens)",
     "v1.core.sched.output:SchedulerOutput": "kv_connector_block_state num_scheduled_tokens",
     "v1.core.sched.output:KVConnectorBlockState": "boundary_state_offloads",
     "v1.core.kv_cache_manager:KVCacheManager": "block_pool coordinator free(self request) "
-    "get_blocks(self request_id) kv_cache_config take_events(self)",
+    "enable_caching get_blocks(self request_id) kv_cache_config take_events(self)",
     "v1.core.kv_cache_manager:KVCacheBlocks": "blocks",
     "v1.core.kv_cache_coordinator:KVCacheCoordinator": "single_type_managers "
     "find_longest_cache_hit(self block_hashes max_cache_hit_length num_request_tokens)",
@@ -118,8 +126,8 @@ _NAMES = {
     "is_finished(self) kv_transfer_params lora_request mm_features num_computed_tokens "
     "num_in_flight_tokens num_prompt_tokens num_tokens output_token_ids prompt_token_ids "
     "request_id resumable shared_prefix_boundary skip_reading_external_kv status "
-    "trace_headers update_block_hashes(self)",
-    "v1.request:RequestStatus": "FINISHED_ERROR WAITING_FOR_REMOTE_KVS",
+    "prefill_stats trace_headers update_block_hashes(self)",
+    "v1.request:RequestStatus": "FINISHED_ERROR RUNNING WAITING_FOR_REMOTE_KVS",
     "lora.request:LoRARequest": "load_inplace lora_int_id lora_name lora_path",
     "multimodal.inputs:MultiModalFeatureSpec": "identifier mm_hash mm_position",
     "multimodal.inputs:PlaceholderRange": "offset",

@@ -16,6 +16,7 @@ from ucm.config.settings import RECEIPT
 from ucm.integration.vllm import compat, siblings
 from ucm.integration.vllm.adapters import NO_ADAPTER, Adapter, Use
 from ucm.integration.vllm.events import EventStream
+from ucm.integration.vllm.heads import Heads
 from ucm.integration.vllm.hosts import Hosts
 from ucm.integration.vllm.identity import Identity, NoIdentity
 from ucm.integration.vllm.messages import Acks, Load, Plan, Prefills, Table
@@ -39,6 +40,7 @@ class Scheduler:
         identity: Identity | NoIdentity,
         events: Events,
         deputies: int = 0,
+        may_mix: bool = False,
     ) -> None:
         self.cache = cache
         self.hosts = Hosts(deputies, cache, events.page_size)
@@ -50,6 +52,8 @@ class Scheduler:
         self._hash_size = manager.block_pool.hash_block_size
         self._sole_adapters: dict[int, Adapter | None] = {}  # by the workers' id for them
         self._needs = Needs(manager, tables, events.page_size)
+        # Other hosts would have to follow the head, and a tail needs a second read after the first.
+        self.heads = Heads(events.page_size, may_mix and not (deputies or self._needs.tails))
         alignment = manager.kv_cache_config.cache_hit_alignment_tokens or events.page_size
         has_states = any(table.kind == "state" for table in tables)
         self._has_states_within_pages = has_states and alignment < events.page_size
@@ -80,6 +84,7 @@ class Scheduler:
             prompt_tokens=request.num_prompt_tokens,
             wishes=wishes_of(request),
             may_expire=False,
+            may_mix=self.heads.suit(request),
             request=request,
             adapter=self.identity.adapter_of(request),
             hashes_a_page=self._page_size // hash_size,
@@ -109,12 +114,16 @@ class Scheduler:
         ticket, requests = self._tickets[request.request_id], self.cache.requests
         ticket.device_tokens, ticket.offered_pages = device_tokens, None
         self._running.discard(ticket.rid)
+        self.heads.forget(request)
         self.identity.poll()
         prefix = self._needs.missing(ticket)
         if not (_wants_hit(ticket) and prefix.keys):
             return 0
         if requests.has_lower_tiers and not self._is_fetched(ticket, prefix):
-            return None
+            if end := ticket.may_mix and requests.head_end(ticket, device_tokens):
+                return self._begin_head(ticket, prefix, end)
+            if requests.poll(ticket) is Outcome.PENDING:
+                return None
         lengths = self.hosts.possible(ticket, prefix, requests.lookup(ticket, prefix))
         pages = self._with_tails(ticket, lengths) if self._needs.tails else max(lengths, default=0)
         if pages is None or not self._is_on_every_host(ticket, pages):
@@ -132,7 +141,8 @@ class Scheduler:
             self._parked.add(load.rid)
         else:
             self._parked.discard(load.rid)
-            self._running.add(request.request_id)
+            if request not in self.heads:
+                self._running.add(load.rid)
         if request.num_computed_tokens == 0:  # It is not, when vLLM calls again after a load.
             self._admit(request, groups, tokens, load)
         else:
@@ -153,23 +163,53 @@ class Scheduler:
     ) -> None:
         ticket, requests, size = self._tickets[load.rid], self.cache.requests, self._page_size
         ticket.restored_pages = (ticket.device_tokens + tokens) // size
-        if RECEIPT in ticket.rid and not ticket.is_reported and _wants_hit(ticket):
-            ticket.receipt = requests.receipt(ticket, self._needs.whole(ticket))
-        on_device = ticket.keys()[: ticket.device_tokens // size]
-        requests.report(ticket, ticket.device_tokens, tokens, request.num_tokens, *on_device[-1:])
-        self._stream.expect(ticket, range(len(on_device), ticket.restored_pages))
-        kept = ticket.keys()[: ticket.prompt_tokens // size]
-        requests.keep(ticket, kept)
-        self.hosts.keep(ticket, kept)
+        ticket.hit_tokens, first = tokens, ticket.device_tokens // size
+        self._stream.expect(ticket, range(first, ticket.restored_pages))
         prefix = self._needs.missing(ticket, ticket.restored_pages)
+        is_last = request not in self.heads
+        if is_last:
+            self._report(ticket)
         claim = requests.claim(ticket, prefix) if tokens else None
-        requests.finish(ticket)
+        if is_last:
+            requests.finish(ticket)
         if claim is None:
             self.hosts.end(load.rid)
         else:
             self._claims[load.rid] = claim
             load.runs = self._needs.runs(request, groups, prefix)
             load.claim, load.adapter = claim.for_workers(), ticket.adapter.use(request.lora_request)
+        if ticket.head_end:
+            self.heads.count_hit(ticket, tokens)
+
+    def _report(self, ticket: VllmTicket) -> None:
+        """The request will not come back to the queue for more."""
+        requests, size, tokens = self.cache.requests, self._page_size, ticket.request.num_tokens
+        ticket.may_mix = False
+        if RECEIPT in ticket.rid and not ticket.is_reported and _wants_hit(ticket):
+            ticket.receipt = requests.receipt(ticket, self._needs.whole(ticket))
+        on_device = ticket.keys()[: ticket.device_tokens // size]
+        requests.report(ticket, ticket.device_tokens, ticket.hit_tokens, tokens, *on_device[-1:])
+        kept = ticket.keys()[: ticket.prompt_tokens // size]
+        requests.keep(ticket, kept)
+        self.hosts.keep(ticket, kept)
+
+    def _begin_head(self, ticket: VllmTicket, prefix: Prefix, end: int) -> int:
+        """Returns the hit in RAM that comes before the head."""
+        self.heads.allow(ticket.request, end)
+        pages = (end - ticket.device_tokens) // self._page_size
+        lengths = self.cache.requests.lookup(ticket, prefix)
+        return max((each for each in lengths if each < pages), default=0) * self._page_size
+
+    def _took_head(self, ticket: VllmTicket, first: int, tokens: int) -> None:
+        request, requests = ticket.request, self.cache.requests
+        if first + tokens < request.num_tokens:
+            hit_tokens, ticket.hit_tokens = ticket.hit_tokens, 0
+            requests.took_head(ticket, first - hit_tokens, hit_tokens, first + tokens)
+        else:  # vLLM could not end the chunk sooner, or another connector had the pages.
+            self.heads.forget(request)
+            self._running.add(ticket.rid)
+            self._report(ticket)
+            requests.finish(ticket)
 
     def tiers(self, request: Any) -> TierCounts | None:
         claim = self._claims.get(request.request_id)
@@ -234,6 +274,8 @@ class Scheduler:
             if (ticket := self._tickets.get(rid)) is not None:
                 if (computed := ticket.request.num_computed_tokens) < ticket.prompt_tokens:
                     prefills.append((new_tokens, computed))
+                    if ticket.request in self.heads:
+                        self._took_head(ticket, computed, new_tokens)
                 self.saves.after_step(ticket, new_tokens)
         for rid, states in output.kv_connector_block_state.boundary_state_offloads.items():
             if (ticket := self._tickets.get(rid)) is not None:
@@ -268,6 +310,7 @@ class Scheduler:
         self._running.discard(request.request_id)
         self._parked.discard(request.request_id)
         self.hosts.end(request.request_id)
+        self.heads.forget(request)
         if (ticket := self._tickets.pop(request.request_id, None)) is None:
             return None
         self.cache.requests.finish(ticket)
@@ -281,8 +324,8 @@ class Scheduler:
 
     def _is_fetched(self, ticket: VllmTicket, prefix: Prefix) -> bool:
         requests = self.cache.requests
-        has_ended = requests.poll(ticket) is not Outcome.PENDING
-        if has_ended and requests.wants_second_look(ticket, ticket.device_tokens):
+        may_look = ticket.head_end or requests.poll(ticket) is not Outcome.PENDING
+        if may_look and requests.wants_second_look(ticket, ticket.device_tokens):
             ticket.are_tails_fetched = False
             requests.fetch(ticket, prefix)
         return requests.hurry(ticket) is not Outcome.PENDING

@@ -24,6 +24,7 @@ class VllmTicket(Ticket):
     # While it waits:
     device_tokens: int = 0
     are_tails_fetched: bool = False
+    hit_tokens: int = 0  # that ucm loads before its next chunk
 
     # While it runs:
     restored_pages: int = 0  # from the device and from ucm

@@ -17,7 +17,7 @@ from ucm.identity.namespace import digest, merge_ranks
 from ucm.integration.patching import wrap
 from ucm.integration.plugin import Refusal, refuse_original_ucm
 from ucm.integration.versions import FIRST_RECHECKS, VLLM
-from ucm.integration.vllm import engine_calls, refusals, siblings
+from ucm.integration.vllm import engine_calls, heads, refusals, siblings
 from ucm.integration.vllm.hosts import this_host
 from ucm.integration.vllm.identity import Identity, NoIdentity
 from ucm.integration.vllm.messages import Acks, Handshake, Plan, formats_of
@@ -81,6 +81,7 @@ class UCMConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._trace = open_trace(settings, Ranks(), size, name, formats)
         engine_calls.install()
         wrap(vllm_scheduler.Scheduler, "_handle_failed_recving", siblings.recompute_ours)
+        wrap(vllm_scheduler.Scheduler, "schedule", heads.schedule)
         self._end_before_the_store()
 
     def on_new_request(self, request: Any) -> None:
@@ -245,7 +246,10 @@ def _open(
         cache.requests.recheck_first(FIRST_RECHECKS)
     cache.start(engine_facts(config, manager.kv_cache_config))
     deputies = sum(worker.is_deputy for worker in workers)
-    return Scheduler(manager, ordered, len(workers), cache, identity, events, deputies)
+    # A head needs chunks and a prefix cache. It would also delay replicas that step with this one.
+    may_mix = config.scheduler_config.enable_chunked_prefill and manager.enable_caching
+    may_mix &= config.parallel_config.data_parallel_size == 1
+    return Scheduler(manager, ordered, len(workers), cache, identity, events, deputies, may_mix)
 
 
 @contained("tracing a request", None)

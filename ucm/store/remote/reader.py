@@ -13,7 +13,7 @@ import numpy as np
 
 from ucm.logger import init_logger
 from ucm.store import _core
-from ucm.store.fetch import Query
+from ucm.store.fetch import Plan, Query
 from ucm.store.pages import Need, Reservation
 from ucm.store.remote.agent import LONG_CALL_S
 from ucm.store.remote.backends.base import Read, RemoteError
@@ -42,7 +42,7 @@ class _Batch(NamedTuple):
 
 
 class RemoteTransfer:
-    """`plan` asks the remote what it has. Several `readers` then read that in batches, in order.
+    """`start` asks the remote what it has. Several `readers` then read that in batches, in turn.
 
     Each rank reads its own parts. Where requests are billed, the ranks of a host share the batches
     instead, and read whole pages.
@@ -54,7 +54,8 @@ class RemoteTransfer:
     tier = Tier.REMOTE
 
     def __init__(self, link: Link, readers: Workers, query: Query, deadline: float) -> None:
-        self.wanted_pages = 0
+        self.plan: Plan | None = None
+        self.wanted_pages = self._skipped = 0
         self.answered_at = self.ended_at = 0.0
         self._link = link
         self._supervisor = link.supervisor
@@ -69,7 +70,7 @@ class RemoteTransfer:
         self._batches: deque[_Batch] = deque()
         self._shared: deque[_Batch] = deque()  # waiting for parts that someone else is filling
         self._active_readers = 0
-        self._turn = threading.Lock()  # makes a page enter the index before the pages after it
+        self._turn = threading.Lock()  # makes pages enter the index in the order of their batches
         self._stopped = False
         self._holds: list[Callable[[], None]] | None = []  # None once released
         self._lock = threading.Lock()  # never held across a wait, since the caller takes it too
@@ -84,6 +85,9 @@ class RemoteTransfer:
     def wait(self, timeout_s: float) -> None:
         self._finished.wait(timeout_s)
 
+    def skip(self, pages: int) -> None:
+        self._skipped = pages
+
     def expire(self) -> None:
         self._stopped = True
 
@@ -97,7 +101,7 @@ class RemoteTransfer:
     def _abandoned(self) -> bool:
         return self._stopped or time.monotonic() >= self._deadline
 
-    def plan(self, local: _core.LocalTiers, limit: int) -> None:
+    def start(self, local: _core.LocalTiers, limit: int) -> None:
         left_s = min(self._deadline - time.monotonic(), LONG_CALL_S)
         try:
             if not self._abandoned and self._supervisor.wait_connected(left_s):
@@ -122,10 +126,12 @@ class RemoteTransfer:
                 first, end = start + run.start(), start + run.end()
                 starts = range(first, end, step)
                 self._batches += [_Batch(need, at, min(at + step, end)) for at in starts]
+        if self._query.from_back:  # Windows still come first.
+            self._batches = deque(sorted(self._batches, key=lambda b: (not b.need.window, -b.end)))
         if self._batches:  # keep the pages that RAM has already from being evicted for the others
             for need, start, _ in plan.needed():
                 self._hold(need.shelf.pin(self._keys[start : plan.pages]).release)
-        self.wanted_pages = plan.pages
+        self.wanted_pages, self.plan = plan.pages, plan
 
     def _batch_pages(self, need: Need, pages: int) -> int:
         url, parts, size_bytes = self._link.url, len(need.shelf.parts), self._link.read_bytes
@@ -168,6 +174,9 @@ class RemoteTransfer:
             if self._abandoned or not (is_fresh or self._shared):
                 return False
             batch = (self._batches if is_fresh else self._shared).popleft()
+            if batch.end <= self._skipped:
+                return True
+            batch = batch._replace(start=max(batch.start, self._skipped))
             parent = self._keys[batch.start - 1] if batch.start else None
             keys, label = self._keys[batch.start : batch.end], self._query.label
             reservation = batch.need.shelf.reserve(keys, parent, origin=Tier.REMOTE, label=label)

@@ -82,7 +82,7 @@ class RemoteTier:
         if not (self.healthy and is_carried) or self._askers.backlog >= _MAX_WAITING_QUESTIONS:
             return None
         transfer = RemoteTransfer(self.link, self._readers, query, deadline)
-        self._askers.run(partial(transfer.plan, self._store.local, upto))
+        self._askers.run(partial(transfer.start, self._store.local, upto))
         return transfer
 
     def write(self, shelf: Shelf, keys: Sequence[Key], parent: Key | None, label: Label) -> None:
