@@ -58,7 +58,7 @@ def test_the_rules_are_well_formed():
 def test_each_alert_fires_for_its_cause_and_for_nothing_else(tmp_path):
     assert {alert for alert, _ in CASES} == {*ALERTS, None}
     series = [
-        {"series": f'ucm:{name}instance="{number}",model_name="m"}}', "values": values}
+        {"series": f'ucm:{name}instance="{number}",pod="p"}}', "values": values}
         for number, (_, inputs) in enumerate(CASES)
         for name, values in inputs.items()
     ]
@@ -67,7 +67,7 @@ def test_each_alert_fires_for_its_cause_and_for_nothing_else(tmp_path):
         for number, (alert, _) in enumerate(CASES)
         if alert
     ]
-    query = 'count by (alertname, instance) (ALERTS{alertstate="firing"})'
+    query = 'count by (alertname, instance) (ALERTS{alertstate="firing",pod="p"})'
     check = {"expr": query, "eval_time": "90m", "exp_samples": firing}
     test = {"interval": "1m", "input_series": series, "promql_expr_test": [check]}
     (tmp_path / "test.yaml").write_text(yaml.dump({"rule_files": [str(RULES)], "tests": [test]}))

@@ -7,7 +7,7 @@ groups:
     rules:
       - alert: UcmRecheckFailed
         expr: |
-          sum by (instance, model_name) (
+          sum without (dp_rank, attn_dp_rank, tp_rank) (
             increase(ucm:recheck_mismatches_total[1h]) > 0
             or (ucm:recheck_mismatches_total > 0 unless ucm:recheck_mismatches_total offset 1h)
           )
@@ -20,7 +20,7 @@ groups:
 
       - alert: UcmAuditFailed
         expr: |
-          sum by (instance, model_name) (
+          sum without (dp_rank, attn_dp_rank, tp_rank) (
             increase(ucm:audit_mismatches_total[1h]) > 0
             or (ucm:audit_mismatches_total > 0 unless ucm:audit_mismatches_total offset 1h)
           )
@@ -31,7 +31,7 @@ groups:
 
       - alert: UcmLoadsFailed
         expr: |
-          sum by (instance, model_name, reason) (
+          sum without (dp_rank, attn_dp_rank, tp_rank) (
             increase(ucm:load_failures_total[15m]) > 0
             or (ucm:load_failures_total > 0 unless ucm:load_failures_total offset 15m)
           )
@@ -41,7 +41,7 @@ groups:
           description: SGLang fails those requests, and vLLM recomputes them. Look for load_failed in the log.
 
       - alert: UcmTierOff
-        expr: min by (instance, model_name, tier) (ucm:tier_healthy) == 0
+        expr: ucm:tier_healthy == 0
         for: 2m
         labels: {severity: warning}
         annotations:
@@ -49,7 +49,7 @@ groups:
           description: The log gives the cause. If it is the host tier, the server runs without ucm.
 
       - alert: UcmTierErrors
-        expr: sum by (instance, model_name, tier) (increase(ucm:tier_errors_total[10m])) > 0
+        expr: increase(ucm:tier_errors_total[10m]) > 0
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -58,12 +58,10 @@ groups:
 
       - alert: UcmPagesDropped
         expr: |
-          sum by (instance, model_name, tier, reason) (
-            increase(ucm:dropped_pages_total{reason!~"budget|declined|cleared|suspended"}[15m]) > 0
-            or (
-              ucm:dropped_pages_total{reason!~"budget|declined|cleared|suspended"} > 0
-              unless ucm:dropped_pages_total offset 15m
-            )
+          increase(ucm:dropped_pages_total{reason!~"budget|declined|cleared|suspended"}[15m]) > 0
+          or (
+            ucm:dropped_pages_total{reason!~"budget|declined|cleared|suspended"} > 0
+            unless ucm:dropped_pages_total offset 15m
           )
         labels: {severity: warning}
         annotations:
@@ -73,12 +71,10 @@ groups:
       # A busy host may always be at its write budget, so send this to no pager.
       - alert: UcmPagesLeftOut
         expr: |
-          sum by (instance, model_name, tier, reason) (
-            increase(ucm:dropped_pages_total{reason=~"budget|declined|cleared|suspended"}[15m]) > 0
-            or (
-              ucm:dropped_pages_total{reason=~"budget|declined|cleared|suspended"} > 0
-              unless ucm:dropped_pages_total offset 15m
-            )
+          increase(ucm:dropped_pages_total{reason=~"budget|declined|cleared|suspended"}[15m]) > 0
+          or (
+            ucm:dropped_pages_total{reason=~"budget|declined|cleared|suspended"} > 0
+            unless ucm:dropped_pages_total offset 15m
           )
         labels: {severity: info}
         annotations:
@@ -87,8 +83,8 @@ groups:
 
       - alert: UcmHitsCutShort
         expr: |
-          sum by (instance, model_name) (rate(ucm:misses_total{reason=~"timeout|tier_error"}[10m]))
-            / sum by (instance, model_name) (rate(ucm:requests_total[10m])) > 0.05
+          sum without (dp_rank, attn_dp_rank, reason) (rate(ucm:misses_total{reason=~"timeout|tier_error"}[10m]))
+            / sum without (dp_rank, attn_dp_rank) (rate(ucm:requests_total[10m])) > 0.05
         for: 15m
         labels: {severity: warning}
         annotations:
