@@ -27,13 +27,14 @@ def measure(name: str, long: bool) -> None:
         rows = process.submit(run_benchmark, name, long).result()
     click.echo(f"\n{name} took {time.monotonic() - started_s:.0f} s.")
     if rows:
-        results.save(name, rows)
+        results.save(name, rows, is_part=bool(os.environ["BENCHMARK_ONLY"]))
         click.echo(present.table(rows))
 
 
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1, type=click.Choice(NAMES))
 @click.option("--long", is_flag=True, help="Use larger sizes and more runs.")
+@click.option("--only", default="", help="Words that choose rows of the pace benchmark.")
 @click.option(
     "--trace",
     type=click.Path(exists=True, file_okay=False, resolve_path=True),
@@ -44,12 +45,13 @@ def measure(name: str, long: bool) -> None:
     is_flag=True,
     help="Measure nothing. Copy the saved rows to benchmarks/results and rewrite the docs.",
 )
-def main(names: tuple[str, ...], long: bool, trace: str | None, publish: bool) -> None:
+def main(names: tuple[str, ...], long: bool, only: str, trace: str | None, publish: bool) -> None:
     if publish:
         results.adopt(names or NAMES)
         present.rewrite_docs(results.published())
         return
     os.environ["BENCHMARK_TRACE"] = trace or ""
+    os.environ["BENCHMARK_ONLY"] = only
     failed = []
     for name in names or NAMES:
         try:

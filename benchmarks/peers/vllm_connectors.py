@@ -62,12 +62,12 @@ def serving(name: str) -> Iterator[VllmServer]:
             yield server
 
 
-def flush(server: VllmServer) -> None:
+def flush(server: VllmServer, query: str = "") -> None:
     """Empties vLLM's own cache. A peer may give its blocks back only while vLLM takes steps."""
 
     def is_flushed() -> bool:
         server.generate(models.prompt(2), 1)
-        return server.post("/reset_prefix_cache").json()["success"]
+        return server.post(f"/reset_prefix_cache{query}").json()["success"]
 
     wait_until(is_flushed, "vLLM to drop its blocks")
 
@@ -91,12 +91,12 @@ def _peer(connector: str, settings: dict, env: dict, **fields: str) -> dict:
 
 
 @contextlib.contextmanager
-def _offloading(_ram: Path, disk: Path) -> Iterator[dict]:
+def offloading(_ram: Path, disk: Path, ram_bytes: int = RAM_BYTES) -> Iterator[dict]:
     """Its disk tier has no cap, but the workloads stay far below `DISK_BYTES`."""
     engine_id = f"bench-{uuid.uuid4().hex}"
     settings = {
         "spec_name": "TieringOffloadingSpec",
-        "cpu_bytes_to_use": RAM_BYTES,
+        "cpu_bytes_to_use": ram_bytes,
         "offload_prompt_only": False,
         "secondary_tiers": [{"type": "fs", "root_dir": str(disk)}],
     }
@@ -141,5 +141,5 @@ def _lmcache(_ram: Path, disk: Path, **variant: object) -> Iterator[dict]:
         process.wait()
 
 
-_SETUPS = {UCM: _ucm, PLAIN: _plain, OFFLOADING: _offloading, LMCACHE: _lmcache}
+_SETUPS = {UCM: _ucm, PLAIN: _plain, OFFLOADING: offloading, LMCACHE: _lmcache}
 _SETUPS |= {name: partial(_lmcache, **options) for name, options in LMCACHE_VARIANTS.items()}

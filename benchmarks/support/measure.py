@@ -29,6 +29,11 @@ def run_benchmark(name: str, long: bool) -> list[Row]:
     return list(importlib.import_module(f"benchmarks.{name}").run(long))
 
 
+def is_wanted(words: str) -> bool:
+    """Whether `--only` asks for the rows that these words describe."""
+    return set(os.environ.get("BENCHMARK_ONLY", "").lower().split()) <= set(words.lower().split())
+
+
 def timed(action: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> float:
     started_s = clock()
     action()

@@ -84,7 +84,10 @@ class Result:
     rows: list[Row]
 
 
-def save(name: str, rows: list[Row]) -> None:
+def save(name: str, rows: list[Row], is_part: bool = False) -> None:
+    """A part replaces only its own rows of the last run."""
+    if is_part and (path := SAVED / f"{name}.json").exists():
+        rows = list({(r.measure, r.reference_name): r for r in _read(path).rows + rows}.values())
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     machine = f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}"
     lines = ",\n".join(json.dumps(asdict(each), ensure_ascii=False) for each in rows)
