@@ -165,6 +165,14 @@ class HollowSglang(Hollow):
         self.server.flush()
 
 
+class _PlainVllmServer(VllmServer):
+    """The tests' own plugin would add to each step. Only its care for loopback is kept."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.plugins[0] += "\nregister = keep_to_loopback"
+
+
 class HollowVllm(Hollow):
     peer_name, route = vllm_connectors.OFFLOADING, "/v1/completions"
 
@@ -174,7 +182,7 @@ class HollowVllm(Hollow):
     def _server(self, model, flags, **options):
         flags += ["--num-gpu-blocks-override", POOL_TOKENS // PAGE_SIZE]
         flags += ["--max-model-len", LONGEST_TOKENS, "--max-num-batched-tokens", CHUNK_TOKENS]
-        return VllmServer(model, [*flags, "--max-num-seqs", MOST_RUNNING], **options)
+        return _PlainVllmServer(model, [*flags, "--max-num-seqs", MOST_RUNNING], **options)
 
     def _body(self, ids, new_tokens):
         return {"prompt": ids, "max_tokens": new_tokens, "temperature": 0, "ignore_eos": True}

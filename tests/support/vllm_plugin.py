@@ -61,6 +61,10 @@ def register():
     EngineCore.reset_prefix_cache = reset_and_obey
     Request.take_prefill_stats = keep_stats
     Scheduler._free_request = free_with_stats
+    keep_to_loopback()
+
+
+def keep_to_loopback():
     for module in ("torch.distributed.rendezvous", "vllm.distributed.utils"):
         sys.modules[module].TCPStore = store_on_named_host
 

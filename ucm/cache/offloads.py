@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from ucm.cache.comparison import Comparer
@@ -69,7 +69,7 @@ class Offloads:
         self._committing = Workers("ucm-commit", 1)
 
     def submit(self, runs: Sequence[PageRun], label: Label) -> Offload:
-        """Queues a job in the current namespace. If that fails, the job has ended at once."""
+        """Queues a job in the current namespace, and takes `runs` over. It may end at once."""
         try:
             return self._start(runs, label)
         except Exception as error:
@@ -117,7 +117,8 @@ class Offloads:
         if len(self._jobs) >= MAX_QUEUED_JOBS:
             return self._drop("queue_full", runs)
         fence = self._copier.fence([run.slots for run in runs])
-        runs = [replace(run, slots=slots) for run, slots in zip(runs, fence.indices, strict=True)]
+        for run, slots in zip(runs, fence.indices, strict=True):
+            run.slots = slots
         job, now = Offload(runs=runs), time.monotonic()
         if not self._jobs:
             self._moved_at = now
@@ -218,7 +219,10 @@ class Offloads:
                 if not is_complete:
                     break
             if writes:
-                end_batch()
+                self._copy(job, moves, fence)
+                if commit is not None:
+                    commit.result()
+                _commit(writes)  # here, as each change of threads takes the GIL from the engine
         finally:
             for write in writes:
                 write.abort()

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ucm.integration import patching
@@ -34,17 +34,11 @@ _CORE = f"{_CACHE}.unified_cache.unified_tree_core_interface:UnifiedTreeCoreInte
 _LINKERS = f"{_CACHE}.unified_cache.unified_cache_linker"
 _WRAPPER = f"{_LINKERS}:UnifiedCacheLinkerWrapper"  # SGLang's object around a linker
 
-
-def _through_tree_cache(owner: Any, *_: Any, **__: Any) -> Any:
-    return getattr(owner.tree_cache, "linker", None)
-
-
-# How a method of each class reaches the wrapper from its arguments.
-_WRAPPER_OF: dict[str, Callable[..., Any]] = {
-    _WRAPPER: lambda wrapper, *_, **__: wrapper,
-    _TREE: lambda tree, *_, **__: tree.linker,
-    _REQ: lambda req, tree_cache=None, *_, **__: getattr(tree_cache, "linker", None),
-    **dict.fromkeys((_SCHEDULER, _BATCH, _ADDER), _through_tree_cache),
+# The way from each class to the wrapper. A request takes it from its first argument, the tree.
+_WAY = {
+    _WRAPPER: "",
+    **dict.fromkeys((_TREE, _REQ), "linker."),
+    **dict.fromkeys((_SCHEDULER, _BATCH, _ADDER), "tree_cache.linker."),
 }
 
 
@@ -58,13 +52,16 @@ def _linked(target: str, parameters: str, method: str) -> Patch:
 
     So the patch can stay in place across detach and re-attach, and beside another linker.
     """
-    wrapper_of, method_of = _WRAPPER_OF[target.rpartition(".")[0]], operator.attrgetter(method)
+    kind = target.rpartition(".")[0]
+    method_of = operator.attrgetter(f"{_WAY[kind]}cache_linker.ucm.{method}")
 
     def hook(original: Original, *args: Any, **kwargs: Any) -> Any:
-        linker = getattr(wrapper_of(*args, **kwargs), "cache_linker", None)
-        if getattr(linker, "is_ucm", False):
-            return method_of(linker)(original, *args, **kwargs)
-        return original(*args, **kwargs)
+        start = args[0] if kind != _REQ else args[1] if args[1:] else kwargs.get("tree_cache")
+        try:
+            ours = method_of(start)
+        except AttributeError:
+            return original(*args, **kwargs)
+        return ours(original, *args, **kwargs)
 
     return Patch(target, parameters, hook)
 
@@ -188,6 +185,8 @@ _SINCE_1_0 = (
     _linked(f"{_ADDER}.preempt_to_schedule", "self req", "admission.preempt"),
     _linked(f"{_TREE}.check_prefetch_progress", "self request", "admission.may_admit"),
     _linked(f"{_WRAPPER}._tail_hashes", "self key result device_hit_len", "admission.tail_hashes"),
+    _linked(f"{_WRAPPER}._sync_restorable_prefix", "self restorable num_pages device_hit_pages",
+            "stage.agree_on_hit"),
     _linked(f"{_WRAPPER}._start_prefetch_load", "self request state pages restorable submit",
             "start_prefetch"),
 

@@ -32,6 +32,8 @@ from ucm.integration.sglang.ticket import SglangTicket, ticket_of
 from ucm.store import Label
 from ucm.telemetry.faults import contained
 
+_RECENT_OFFLOADS = 8
+
 
 class Offer(NamedTuple):
     """It has the fields that ucm reads from SGLang's transfers."""
@@ -92,11 +94,16 @@ class Offers:
     def checkpoint_into_tree(
         self, original: Original, tree: Any, req: Any, *, up_to: int, **kw: Any
     ) -> None:
-        ticket = ticket_of(req)
+        ticket, wrapper, pages = ticket_of(req), tree.linker, up_to // tree.page_size
+        # The store may have lost the prefix of the last pages while the request ran.
+        with_head = ticket.offered_node is None or (pages > ticket.offered_pages and req.finished())
+        has_windows, ticket.offered_pages = len(wrapper._components) > 1, pages
         with self.on_behalf_of(ticket, up_to):
-            self._offer_again(tree.linker, req, ticket.offered_node is None or req.finished())
+            if with_head or has_windows:
+                self._offer_again(wrapper, req, with_head)
             original(tree, req, up_to=up_to, **kw)
-            self._offer_again(tree.linker, req, with_head=False)
+            if has_windows:
+                self._offer_again(wrapper, req, with_head=False)
 
     def insert(self, original: Original, tree: Any, params: Any) -> Any:
         """Under a length limit, only the insert's result tells which nodes may be stored."""
@@ -124,6 +131,8 @@ class Offers:
         # A streaming session has a stand-in for a node, and a decode server leaves the prompt's
         # pages to the prefill server.
         if not isinstance(node, int) or getattr(req, "linker_offload_skip_prefix_len", 0) > 0:
+            return
+        if _is_on_offer(wrapper, node):
             return
         offers = _offers(wrapper, node, with_head)
         is_fit = offers and (self._limit is None or self._limit.is_fit(tree, node))
@@ -173,6 +182,17 @@ class Offers:
             self._cache.copies.drain()
             tree.check_hicache_events()
         return original(scheduler, *args, **kwargs)
+
+
+def _is_on_offer(wrapper: Any, node: int) -> bool:
+    """Whether an offload of this very prefix is under way, as when a batch shares a system prompt.
+
+    The stages of a pipeline might differ on that.
+    """
+    if len(wrapper._components) > 1 or wrapper.cache.pp_size > 1:
+        return False
+    recent = wrapper.pending_offloads[-_RECENT_OFFLOADS:]
+    return any(each.lock_node_id == node and not each.publish_node_ids for each in recent)
 
 
 @contained("reading SGLang's tree", ())

@@ -97,6 +97,19 @@ class Replica:
         if self._ballot is None or op is not _MIN or not self._ballot.minimum(tensor.numpy()):
             original(tree, tensor, op)
 
+    def agree_on_hit(
+        self, original: Original, wrapper: Any, lengths: list[int], **pages: int
+    ) -> tuple[int, int]:
+        """Around SGLang's vote for the longest hit that all ranks have, and that any has.
+
+        It votes on each page. Without windows a hit can end anywhere, so one number says as much.
+        """
+        if len(wrapper._components) > 1 or pages["device_hit_pages"]:
+            return original(wrapper, lengths, **pages)
+        ours = lengths[-1] if lengths else 0
+        least, most = self.minimum([ours, -ours])
+        return least, -most
+
     def all_true(self, votes: Sequence[bool]) -> Sequence[bool]:
         """For each position, whether every rank said True."""
         return [bool(vote) for vote in self.minimum(votes)]

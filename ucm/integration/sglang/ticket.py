@@ -52,6 +52,7 @@ class SglangTicket(cache.Ticket):
 
     # Its way into the tree
     offered_node: Any = None  # the last node for which it made offers
+    offered_pages: int = 0  # how many it has put into the tree
     is_kept: bool = False  # whether `keep_s` has been applied to its prompt
     keeps_state: bool = False  # whether its next prefill saves the state that it starts from
     short_tokens: int | None = None  # where the KV ends that a short RoPE table made

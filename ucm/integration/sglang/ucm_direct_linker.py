@@ -49,8 +49,6 @@ class _Lookup(Future[list[int]]):
 
 
 class UcmDirectLinker(UnifiedCacheLinker):
-    is_ucm = True
-
     def __init__(
         self,
         server_args: Any,
@@ -67,7 +65,8 @@ class UcmDirectLinker(UnifiedCacheLinker):
         self._is_closed = False
         self.cache = cache
 
-        # The hooks call these six.
+        # The hooks call these six. By `ucm` they know this linker from any other.
+        self.ucm = self
         self.stage = opened.stage
         self.resume_points = ResumePoints(cache)
         self.admission = Admission(cache, pools, opened.vote, limit, self.resume_points, reports)
