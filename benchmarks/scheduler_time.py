@@ -4,11 +4,11 @@ Two ranks, each a process, make the scheduler's calls on SGLang's real radix tre
 attached and once without. The difference holds everything that the switch brings, whether the code
 is ucm's or SGLang's. The CUDA copy path runs on a stand-in for the driver, which copies nothing.
 
-That counts lookups, INFO logs, page hashing, the ranks' votes as real Gloo all-reduces, and ucm's
-work for each launch, event and layer wait. Eight ranks would vote more slowly, and on two cores a
-vote also waits for a free core. It leaves out the time inside CuPy, torch and the driver and the
-wait for a load's verdict, which need a GPU, and the SSD's reads, which other threads do. The pages
-have 32 layers but few bytes, since this thread never touches the bytes.
+That counts lookups, INFO logs, page hashing, the ranks' votes, and ucm's work for each launch,
+event and layer wait. A vote includes the wait for the other rank, which on two cores may be waiting
+for a core. It leaves out the time inside CuPy, torch and the driver and the wait for a load's
+verdict, which need a GPU, and the SSD's reads, which other threads do. The pages have 32 layers but
+few bytes, since this thread never touches the bytes.
 """
 
 from __future__ import annotations
@@ -41,6 +41,7 @@ from benchmarks.peers import radix_tree
 from benchmarks.support.measure import LAYERS, PAGE_SIZE, folders
 from benchmarks.support.results import Row, row
 from tests.support import fake_gpu, models
+from ucm.integration.sglang.ranks import Replica
 from ucm.store import admin
 
 TOKENS = 32 * 1024
@@ -181,7 +182,8 @@ def run_rank(rendezvous: Path, runs: int, rank: int) -> dict[str, list[Any]]:
     torch.manual_seed(0)  # The ranks must see the same prompts.
     torch.distributed.init_process_group("gloo", rendezvous.as_uri(), world_size=RANKS, rank=rank)
     meter, samples = Meter(), defaultdict(list)
-    meter.watch("votes", torch.distributed, "all_reduce")
+    meter.watch("votes", Replica, "minimum")
+    meter.watch("votes", Replica, "all_reduce")
     meter.watch("hashing", sglang_hashing, "get_native_hash")
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch("ucm.transfer.open_copier", cuda_path_opener(meter)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import os
 
@@ -11,46 +10,45 @@ def register() -> None:
     {"offloading": _copy_without_cuda, "lmcache": _restore_old_names}[os.environ["PEER"]]()
 
 
-class _Finished:
-    """A CUDA stream or event. The copies below are synchronous, so nothing is ever pending."""
-
-    def __init__(self, *_: object, **__: object) -> None:
-        pass
-
-    def query(self) -> bool:
-        return True
-
-    def elapsed_time(self, _end: object) -> float:
-        return 1.0
-
-    def __getattr__(self, _name: str):
-        return lambda *_: None
-
-
 def _copy_without_cuda() -> None:
-    """OffloadingConnector refuses a CPU, and copies with a CUDA operator."""
-    import torch
-    from vllm import _custom_ops
+    """OffloadingConnector has no runtime for a CPU. This one has copied by the time it returns."""
+    import numpy as np
     from vllm.platforms import current_platform
-    from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
+    from vllm.v1.kv_offload.cpu.engines.base import CopyBatch, CopyEngine, CopyStream
+    from vllm.v1.kv_offload.cpu.platforms.base import DeviceRuntime, RuntimeCapabilities
+    from vllm.v1.kv_offload.cpu.platforms.factory import DeviceRuntimeFactory
 
-    if not current_platform.is_cpu():
-        return
+    memmove = ctypes.PyDLL(None).memmove  # To let go of the GIL would cost more than a copy.
+    memmove.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
-    def move_blocks(sources, targets, sizes, **_: object) -> None:
-        for move in zip(targets.tolist(), sources.tolist(), sizes.tolist(), strict=True):
-            ctypes.memmove(*move)
+    class Stream(CopyStream):
+        def submit(self, batch, num_ops):
+            columns = batch.dst_ptrs, batch.src_ptrs, batch.sizes
+            for move in zip(*(column[:num_ops].tolist() for column in columns), strict=True):
+                memmove(*move)
 
-    def worker_on_any_platform(spec, caches):
-        torch.Event = _Finished
-        if spec._worker is None:
-            spec._worker = spec.create_worker(caches)
-        return spec._worker
+        def done(self):
+            return True
 
-    _custom_ops.swap_blocks_batch = move_blocks
-    current_platform.Stream = current_platform.current_stream = _Finished
-    current_platform.stream = contextlib.nullcontext
-    CPUOffloadingSpec.get_worker = worker_on_any_platform
+        wait_for_compute = make_compute_wait = wait_for = lambda *_: None
+        abort = synchronize = elapsed_seconds = lambda _: None
+
+    class Engine(CopyEngine):
+        def __init__(self, *, device_to_cpu, **_):
+            self.device_to_cpu = device_to_cpu
+
+        def new_stream(self):
+            return Stream()
+
+        def new_batch(self, num_ops):
+            return CopyBatch(*np.empty((3, num_ops), np.uint64))
+
+    class Runtime(DeviceRuntime):
+        capabilities = RuntimeCapabilities(cpu_offload=True, shared_region=True)
+        create_copy_engine = Engine
+
+    if current_platform.is_cpu():
+        DeviceRuntimeFactory._registry[current_platform._enum] = lambda: Runtime
 
 
 def _restore_old_names() -> None:

@@ -232,7 +232,7 @@ def test_a_prompt_is_hashed_once_on_its_way_to_a_match(engine, monkeypatch):
 
 def test_a_miss_or_a_ram_hit_is_not_held_and_takes_no_vote(engine, monkeypatch):
     ids, _ = stored(engine)
-    monkeypatch.setattr(engine.linker._opened.replica, "minimum", lambda votes: 1 / 0)
+    monkeypatch.setattr(engine.linker.admission.vote, "count", lambda *_: 1 / 0)
     for prompt in (ids, models.prompt(160)):
         assert engine.try_match(engine.enqueue(prompt))
         engine.step()
@@ -248,7 +248,7 @@ def test_ranks_vote_once_a_step_and_only_while_a_request_is_held(engine, monkeyp
     engine.step()
     assert all(engine.try_match(req) for req in requests)
     engine.step()
-    assert ballots == [[Outcome.WHOLE] * 24]
+    assert ballots == [[Outcome.WHOLE] * 24, *[[0, 0]] * 24]  # and each on the length of its hit
     assert engine.try_match(engine.enqueue(models.prompt(160)))  # enqueued after the step's vote
 
 
