@@ -51,8 +51,9 @@ class Workload(NamedTuple):
 NEW = Workload("short new prompts", lambda: short(new_prompts(REQUESTS, SHORT_TOKENS)))
 LONG = Workload("long new prompts", lambda: Load(new_prompts(16, LONG_TOKENS), 6, 4))
 DEVICE = Workload("device hits", lambda: short(new_prompts(1, SHORT_TOKENS) * REQUESTS), True)
-RAM = Workload("RAM hits", NEW.make, hits=True)
-SSD = Workload("SSD hits", NEW.make, hits=True, is_cold=True)
+# With a few tokens after the last page, every cache restores the same pages.
+RAM = Workload("RAM hits", lambda: short(new_prompts(REQUESTS, SHORT_TOKENS + 8)), hits=True)
+SSD = Workload("SSD hits", RAM.make, hits=True, is_cold=True)
 
 
 def take_turns(both: Sequence[Hollow], workload: Workload, runs: int) -> list[list[Pace]]:

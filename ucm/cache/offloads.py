@@ -194,7 +194,7 @@ class Offloads:
                 layout, shelf = run.pool.layout, shelves[run.pool.name]
                 page_bytes = layout.part_bytes * len(run.pool.parts)
                 step = max(1, BATCH_BYTES // page_bytes)
-                first = unbroken_pages(shelf, run.keys) if run.only_if_missing else 0
+                first = unbroken_pages(shelf, old) if (old := run.stored_before()) else 0
                 for start in range(first, len(run.keys), step):
                     keys = run.keys[start : start + step]
                     if writes and len(keys) * page_bytes > room_bytes:

@@ -49,10 +49,11 @@ class PageRun:
     """Consecutive pages of one pool. `slots` has one device slot for each of their tokens.
 
     `parent` is the key of the page before the first, if there is one. Only offloads need the last
-    two fields.
+    three fields.
 
     With `only_if_missing`, the pages were stored before, and are copied again only from the first
-    one that neither RAM nor the SSD still has.
+    one that neither RAM nor the SSD still has. The same holds for the pages up to `loaded`, the key
+    at which the request's hit ended.
     """
 
     pool: Pool
@@ -60,6 +61,12 @@ class PageRun:
     slots: torch.Tensor
     parent: str | None = None
     only_if_missing: bool = False
+    loaded: str | None = None
+
+    def stored_before(self) -> Sequence[str]:
+        if self.loaded in self.keys:
+            return self.keys[: self.keys.index(self.loaded) + 1]
+        return self.keys if self.only_if_missing else ()
 
 
 @dataclass(frozen=True)

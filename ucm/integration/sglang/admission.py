@@ -164,7 +164,8 @@ class Admission:
                 ticket.keys = wrapper._tail_hashes(key, result, device_tokens) if has_tail else ()
                 ticket.probed_tokens = device_tokens
             return result
-        self._requests[req.rid] = req
+        if self._requests.get(req.rid) is not req:
+            self._requests[req.rid] = req
         ticket.matched_tokens = device_tokens
         if device_tokens == ticket.probed_tokens:
             result = _ProbedResult._make(result)
@@ -216,7 +217,8 @@ class Admission:
             self._start_over(wrapper, req)
         elif requests.wants_second_look(ticket):
             tokens_before = ticket.probed_tokens
-            _probe(wrapper, req)
+            if tokens_before:  # Otherwise the device had nothing to lose.
+                _probe(wrapper, req)
             if not self.vote.pins_hits:
                 self._ask(wrapper, req, requests.fetch)
             elif ticket.probed_tokens < tokens_before:

@@ -22,13 +22,13 @@ linkers: weakref.WeakSet[Any] = weakref.WeakSet()  # The receiver has no other w
 def pull_requests(original: Original, receiver: Any) -> Any:
     messages = original(receiver)
     if messages and get_parallel().pp_rank == 0:  # Later stages get them from the first.
+        left = "".join(linker.alarms.mark for linker in linkers)
         for message in messages:
             for req in getattr(message, "batch", None) or [message]:
-                if stamp := stamp_of(req):
-                    wishes = read_wishes(None, str(stamp.get("salt") or ""))
-                else:
-                    wishes = read_wishes(None, getattr(req, "cache_salt", None))
-                mark = "".join(it.cache.deletion_mark(wishes) + it.alarms.mark for it in linkers)
+                stamp, mark = stamp_of(req), left
+                if salt := stamp.get("salt") if stamp else getattr(req, "cache_salt", None):
+                    wishes = read_wishes(None, str(salt))
+                    mark = "".join(it.cache.deletion_mark(wishes) for it in linkers) + left
                 if mark and hasattr(req, "extra_key"):
                     req.extra_key = (req.extra_key or "") + mark
                 elif stamp:  # A request for embeddings gets its key when its `Req` is made.

@@ -153,6 +153,9 @@ class Offers:
         if not isinstance(transfers, _Approved):
             return False
         runs = self._pools.runs(transfers, transfers.parent)
+        if self._author is not None:  # SGLang offers a hit as if it had been computed.
+            for run in runs:
+                run.loaded = None if run.only_if_missing else self._author.ticket.loaded_key
         offload = self._cache.copies.offload(runs, transfers.label)
         if offload is not None:
             self._offloads.append(offload)

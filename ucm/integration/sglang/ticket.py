@@ -51,6 +51,7 @@ class SglangTicket(cache.Ticket):
     fetched_pages: int = 0  # how many pages that brought into RAM
 
     # Its way into the tree
+    loaded_key: str | None = None  # of the last page that ucm has loaded for it
     offered_node: Any = None  # the last node for which it made offers
     offered_pages: int = 0  # how many it has put into the tree
     is_kept: bool = False  # whether `keep_s` has been applied to its prompt

@@ -140,6 +140,8 @@ class UcmDirectLinker(UnifiedCacheLinker):
     def _prepare_load(self, rid: str, transfers: Sequence[Any]) -> RequestLoad | None:
         sought, runs = self.admission.sought(rid, transfers), self._opened.pools.runs(transfers)
         claim = self.cache.requests.claim(*sought) if sought and runs else None
+        if sought and claim:
+            sought[0].loaded_key = claim.prefix.keys[-1]
         self.admission.release(rid)
         return None if claim is None else self.cache.copies.prepare(claim, runs)
 

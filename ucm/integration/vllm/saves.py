@@ -79,9 +79,18 @@ class Saves:
         unsent, self._unsent = self._unsent, []
         return unsent
 
-    @contained("an offload", None)
     def after_step(self, ticket: VllmTicket, new_tokens: int) -> None:
         """Offers the pages that are full once the step that is being planned has run."""
+        offered, size = ticket.offered_pages, self._page_size
+        tokens = ticket.request.num_computed_tokens + new_tokens
+        # With a draft model, the prompt's last page may get its key only from the answer. Its
+        # window is gone a few tokens later.
+        owes_prompt = offered is None or offered < ticket.prompt_tokens // size
+        if owes_prompt or tokens - (offered or 0) * size > DECODE_BATCH_TOKENS:
+            self._catch_up(ticket, tokens)
+
+    @contained("an offload", None)
+    def _catch_up(self, ticket: VllmTicket, tokens: int) -> None:
         request = ticket.request
         if ticket.offered_pages is None:
             if request.num_computed_tokens // self._page_size > ticket.restored_pages:
@@ -90,12 +99,7 @@ class Saves:
             # The store may have lost pages that the device has kept. They are stored again.
             restored = ticket.keys()[: ticket.restored_pages]
             ticket.offered_pages = self._cache.requests.stored_pages(restored) if restored else 0
-        tokens = request.num_computed_tokens + new_tokens
-        # With a draft model, the prompt's last page may get its key only from the answer. Its
-        # window is gone a few tokens later.
-        owes_prompt = ticket.offered_pages < ticket.prompt_tokens // self._page_size
-        has_batch = tokens - ticket.offered_pages * self._page_size > DECODE_BATCH_TOKENS
-        if (owes_prompt or has_batch) and not self._is_behind:
+        if not self._is_behind:
             self._offer(ticket, tokens, is_last=False)
 
     @contained("an offload", None)

@@ -5,6 +5,7 @@ No call waits for the GPU or for a layer, so vLLM keeps its full CUDA graphs and
 
 from __future__ import annotations
 
+from array import array
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -201,9 +202,10 @@ class Worker:
         if self._place.is_away:
             self._clock_leads.append(plan.made_at - now())
         for save in plan.saves:
+            label, runs = save.label, self._runs_to_save(save)
             # By a clock that is ahead, a request from before a deletion would seem to follow it.
-            label = replace(save.label, asked_at=save.label.asked_at - max(0, *self._clock_leads))
-            runs = self._runs_to_save(save)
+            if (lead_s := max(self._clock_leads)) > 0:
+                label = replace(label, asked_at=label.asked_at - lead_s)
             self._saves[save.number] = self.cache.copies.offload(runs, label) if runs else None
 
     def ended_saves(self) -> Counter[int]:
@@ -264,10 +266,15 @@ class Worker:
     def _page_runs(self, runs: Sequence[Run]) -> list[PageRun]:
         """The runs of this pipeline stage's pools."""
         return [
-            PageRun(self._pools[run.pool], run.keys, torch.tensor(run.blocks), run.parent)
+            PageRun(self._pools[run.pool], run.keys, _tensor(run.blocks), run.parent)
             for run in runs
             if run.blocks and run.pool in self._pools
         ]
+
+
+def _tensor(blocks: list[int]) -> torch.Tensor:
+    """`torch.tensor` takes several times as long, and lets go of the GIL."""
+    return torch.frombuffer(array("q", blocks), dtype=torch.int64)
 
 
 def engine_facts(config: Any, cache_config: Any) -> EngineFacts:
