@@ -1,30 +1,38 @@
-"""How long commands and upkeep keep the index of a million pages locked.
+"""How long commands, upkeep and long requests keep an index locked.
 
 A preloaded library measures the CPU time of every hold, and a row gives the longest during one
-piece of work. The published rows were made with --long, without which the SSD tier is left out.
+piece of work. Commands and upkeep run on a million pages, with an SSD tier only under --long, as in
+the published rows. A long request has 65,536 pages, or a million tokens in blocks of 16, and meets
+full tiers.
 """
 
 from __future__ import annotations
 
 import ctypes
+import itertools
 import multiprocessing
 import os
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
-from benchmarks.support.index import FORMAT, PREFIX_PAGES, Filled, store_options
-from benchmarks.support.measure import BUILD, folders
-from benchmarks.support.results import Row, row
-from ucm.store import PageFormat, Store, StoreOptions, admin
+import numpy as np
 
-ENTRIES, LIMIT_MS = 1_000_000, 5
+from benchmarks.support.index import FORMAT, PREFIX_PAGES, Filled, store_options
+from benchmarks.support.measure import BUILD, folders, new_keys
+from benchmarks.support.results import Row, row
+from ucm.store import Label, Need, PageFormat, Store, StoreOptions, admin
+from ucm.store.watch import Watch
+
+ENTRIES, REQUEST_PAGES, LIMIT_MS = 1_000_000, 65_536, 5
 METER = BUILD / "lock_meter.so"
 SPAWNER = multiprocessing.get_context("spawn")
+
+Work = Iterator[tuple[str, Callable[[], object]]]
 
 
 def die_with_pins(options: StoreOptions) -> None:
@@ -61,30 +69,73 @@ def let_all_expire(store: Store) -> None:
         time.sleep(5)  # they are being erased
 
 
-def longest_holds_ms(with_ssd: bool) -> dict[str, float]:
-    """Runs in a process that has the meter preloaded."""
-    take_longest_ns = ctypes.CDLL(str(METER)).take_longest_hold_ns
-    take_longest_ns.restype = ctypes.c_int64
+def commands_and_upkeep(with_ssd: bool) -> Work:
     with folders() as (ram, disk):
         options = store_options(ram, ENTRIES, *[disk] * with_ssd)
         with Store(options, [FORMAT]) as store:
             filled = Filled(store, ENTRIES)
-            work: dict[str, Callable[[], object]] = {
-                "`ucm status`": lambda: admin.status(options),
-                "`ucm check`": lambda: admin.check(options),
-                "Evicting 500,000 pages": lambda: [filled.add_prefix() for _ in range(1000)],
-                "Handing a slab to another model": lambda: start_another_model(store),
-                "Cleaning up after a killed process": lambda: kill_a_process(store),
-                **({"`ucm resize`": lambda: halve_the_ssd_cap(options)} if with_ssd else {}),
-                "`ucm clear`": lambda: admin.clear(options),
-                "Expiring 1,000,000 pages": lambda: let_all_expire(store),
-            }
-            holds_ms = {}
-            for name, action in work.items():
-                take_longest_ns()
-                action()
-                holds_ms[name] = take_longest_ns() / 1e6
-            return holds_ms
+            yield "`ucm status`", lambda: admin.status(options)
+            yield "`ucm check`", lambda: admin.check(options)
+            yield "Evicting 500,000 pages", lambda: [filled.add_prefix() for _ in range(1000)]
+            yield "Handing a slab to another model", lambda: start_another_model(store)
+            yield "Cleaning up after a killed process", lambda: kill_a_process(store)
+            if with_ssd:
+                yield "`ucm resize`", lambda: halve_the_ssd_cap(options)
+            yield "`ucm clear`", lambda: admin.clear(options)
+            yield "Expiring 1,000,000 pages", lambda: let_all_expire(store)
+
+
+def long_requests() -> Work:
+    keys = new_keys(REQUEST_PAGES)
+    with folders() as (ram, disk):
+        options = store_options(ram, REQUEST_PAGES * 5 // 4, disk)
+        with Store(options, [FORMAT]) as store:
+            shelf = store.shelf("benchmark", FORMAT)
+
+            def put(keys: list[str], parent: str | None = None) -> None:
+                with shelf.reserve(keys, parent, wait_s=60) as reservation:
+                    assert reservation.complete
+                    reservation.commit()
+                assert store.flush(600)
+
+            def hit() -> None:
+                watch: Watch[None] = Watch(store)
+                watch.expect(shelf, keys, np.arange(1, len(keys) + 1, dtype=np.uint64), None)
+                with store.lookup(keys, [Need(shelf)]) as found:
+                    assert found.pages == len(keys) and shelf.locate(keys).all() and watch.changes()
+                    found.mark_used()
+                shelf.keep(keys, Label(keep_s=1))
+                assert shelf.kept_until(keys) >= 0 and store.flush(600)
+
+            def fill_ram() -> None:
+                admin.clear(options, ["host"])
+                with Store(replace(options, disk_paths=()), [FORMAT]) as without_ssd:
+                    Filled(without_ssd, REQUEST_PAGES * 3 // 2)
+
+            def read() -> None:
+                with store.stage(keys, [Need(shelf)], 600) as staging:
+                    staging.wait()
+                    assert shelf.locate(keys).all() and not staging.reason
+
+            fill_ram()
+            yield "Storing a long request", lambda: put(keys)
+            yield "Adding a page to it", lambda: put(new_keys(1), keys[-1])
+            yield "Hitting it", hit
+            yield "Giving up room for another", lambda: shelf.reserve(new_keys(len(keys))).abort()
+            fill_ram()
+            yield "Reading it from the SSD", read
+
+
+def longest_holds_ms(with_ssd: bool) -> dict[str, float]:
+    """Runs in a process that has the meter preloaded."""
+    take_longest_ns = ctypes.CDLL(str(METER)).take_longest_hold_ns
+    take_longest_ns.restype = ctypes.c_int64
+    holds_ms = {}
+    for name, action in itertools.chain(commands_and_upkeep(with_ssd), long_requests()):
+        take_longest_ns()
+        action()
+        holds_ms[name] = take_longest_ns() / 1e6
+    return holds_ms
 
 
 def run(long: bool) -> list[Row]:

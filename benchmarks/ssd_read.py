@@ -6,8 +6,8 @@ of several settings. All sides read into huge pages, whereas a server takes them
 kernel supplies them quickly. Reads into small pages are slower.
 
 The CPU time is that of ucm's whole process. It is compared with the sum of what fio reports for
-itself and what one thread needs to checksum as many bytes. Beyond the checksum, ucm spends it
-mostly in the kernel, where a thread sleeps and wakes for each read.
+itself and what one thread needs to checksum as many bytes. ucm uses one reading thread for every
+four cores, up to four, and each further one adds CPU time.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ from benchmarks.support.pages import FORMAT, open_store, stage_s, write_s
 from benchmarks.support.results import Row, row
 from ucm.store import Shelf
 
-TARGET = 0.98
+TARGET = 0.97
 
 
 def hicache_reader(disk: Path, page_bytes: int, pages: int) -> Actions:

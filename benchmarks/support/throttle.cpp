@@ -2,13 +2,16 @@
 // The file $THROTTLED_DIR/speed holds a Device, which all processes share.
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <linux/aio_abi.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <cstdarg>
 #include <cstdlib>
 #include <string>
 #include <thread>
@@ -73,6 +76,28 @@ ssize_t pread(int fd, void* data, size_t size, off_t at) {
 ssize_t readv(int fd, const iovec* parts, int count) {
   static void* const next = dlsym(RTLD_NEXT, "readv");
   return slowly(next, total(parts, count), fd, parts, count);
+}
+
+// A queued read carries the end of its turn in a field that the kernel only hands back.
+long syscall(long number, ...) noexcept {
+  va_list rest;
+  va_start(rest, number);
+  long with[6];
+  for (long& each : with) each = va_arg(rest, long);
+  va_end(rest);
+  if (number == SYS_io_submit) {
+    iocb& read = **reinterpret_cast<iocb**>(with[2]);
+    read.aio_data = take_turn(read.aio_fildes, read.aio_nbytes).time_since_epoch().count();
+  }
+  static void* next;  // A guarded initialiser would wait through this very function.
+  if (!next) next = dlsym(RTLD_NEXT, "syscall");
+  const long result = reinterpret_cast<long (*)(long, ...)>(next)(number, with[0], with[1], with[2],
+                                                                  with[3], with[4], with[5]);
+  if (number == SYS_io_getevents && result == 1) {
+    const Clock::duration end(reinterpret_cast<io_event*>(with[3])->data);
+    std::this_thread::sleep_until(Clock::time_point(end));
+  }
+  return result;
 }
 
 ssize_t pread64(int, void*, size_t, off_t) __attribute__((alias("pread")));

@@ -1,6 +1,6 @@
 add_library(ucm_store STATIC
   format.cpp hash.cpp hash_avx2.cpp inspect.cpp local_tiers.cpp watch.cpp
-  os/clock.cpp os/files.cpp os/workers.cpp
+  os/clock.cpp os/files.cpp os/read_queue.cpp os/workers.cpp
   index/eraser.cpp index/index.cpp index/retention.cpp index/room.cpp index/shrink.cpp
   index/slabs.cpp index/table.cpp
   host/host.cpp host/pages.cpp host/pin_budget.cpp host/upgrade.cpp

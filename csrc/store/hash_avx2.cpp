@@ -1,6 +1,6 @@
 // Built with -mavx2 on x86-64, and called only where the processor has it.
 #define XXH_INLINE_ALL
-#define XXH_PREFETCH_DIST 1024
+#define XXH_PREFETCH_DIST 4096
 #include <xxhash.h>
 
 namespace ucm {

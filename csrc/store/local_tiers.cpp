@@ -29,7 +29,7 @@ uint32_t pages_after(Table& table, const Kind& kind, Key key) {
 }  // namespace
 
 LocalTiers::LocalTiers(std::shared_ptr<HostTier> tier, size_t io_threads)
-    : host(std::move(tier)), readers_(std::make_shared<Workers>("ucm-read", io_threads)) {}
+    : host(std::move(tier)), readers_(Staging::make_readers(io_threads)) {}
 
 LocalTiers::Disk LocalTiers::disk() {
   std::lock_guard guard(disk_mutex_);
@@ -51,14 +51,9 @@ std::shared_ptr<Table> LocalTiers::readable_table(Tier tier) {
 
 std::vector<Tier> LocalTiers::locate(const Pages& pages) {
   std::vector<Tier> tiers(pages.keys.size(), Tier::kAbsent);
-  std::vector<uint32_t> ids(pages.keys.size());
-  if (const Table::Lock lock(host->table); lock) {
-    host->table.index.find_all(pages.shelf.kind, pages.keys, ids.data());
-    for (size_t i = 0; i < ids.size(); ++i) {
-      if (ids[i] != kNone && host->table.has_parts(ids[i], pages.shelf.parts()))
-        tiers[i] = Tier::kHost;
-    }
-  }
+  Table::Lock(host->table).find_each(pages.shelf.kind, pages.keys, [&](size_t i, uint32_t id) {
+    if (host->table.has_parts(id, pages.shelf.parts())) tiers[i] = Tier::kHost;
+  });
   const auto tier = disk().tier;
   if (tier && std::ranges::count(tiers, Tier::kAbsent) > 0) {
     tier->locate(pages.shelf.kind, pages.keys, tiers.data());
@@ -120,11 +115,9 @@ uint32_t LocalTiers::kept_until_s(const Pages& pages) {
   for (const Tier tier : {Tier::kHost, Tier::kDisk}) {
     const auto table = readable_table(tier);
     if (!table) continue;
-    const Table::Lock lock(*table);
-    for (size_t i = 0; lock && i < until_s.size(); ++i) {
-      const uint32_t id = table->index.find(pages.shelf.kind, pages.keys[i]);
-      if (id != kNone) until_s[i] = std::max(until_s[i], table->label(id).keep_until_s);
-    }
+    Table::Lock(*table).find_each(pages.shelf.kind, pages.keys, [&](size_t i, uint32_t id) {
+      until_s[i] = std::max(until_s[i], table->label(id).keep_until_s);
+    });
   }
   return until_s.empty() ? UINT32_MAX : std::ranges::min(until_s);
 }
@@ -165,15 +158,12 @@ void LocalTiers::unkeep(const Pages& pages) {
   const auto tier = disk().tier;
   for (Table* table : {&host->table, tier ? &tier->table : nullptr}) {
     if (!table) continue;
-    const Table::Lock lock(*table);
-    for (size_t i = 0; lock && i < pages.keys.size(); ++i) {
-      const uint32_t id = table->index.find(pages.shelf.kind, pages.keys[i]);
-      if (id == kNone) continue;
+    Table::Lock(*table).find_each(pages.shelf.kind, pages.keys, [&](size_t, uint32_t id) {
       Life life = table->life(id);
-      if (life.label.tenant != pages.label.tenant) continue;
+      if (life.label.tenant != pages.label.tenant) return;
       if (std::exchange(life.label.keep_until_s, 0) <= pages.label.keep_until_s)
         table->retention.set_life(id, life);
-    }
+    });
   }
 }
 
@@ -181,12 +171,12 @@ bool LocalTiers::has_strangers(const Pages& pages) {
   const auto tier = disk().tier;
   for (Table* table : {&host->table, tier ? &tier->table : nullptr}) {
     if (!table) continue;
-    const Table::Lock lock(*table);
-    if (!lock) return true;
-    for (const Key key : pages.keys) {
-      const uint32_t id = table->index.find(pages.shelf.kind, key);
-      if (id != kNone && table->label(id).tenant != pages.label.tenant) return true;
-    }
+    Table::Lock lock(*table);
+    bool has_any = false;
+    lock.find_each(pages.shelf.kind, pages.keys, [&](size_t, uint32_t id) {
+      has_any |= table->label(id).tenant != pages.label.tenant;
+    });
+    if (has_any || !lock) return true;
   }
   return false;
 }

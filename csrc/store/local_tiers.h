@@ -60,7 +60,7 @@ class LocalTiers {
 
   std::mutex disk_mutex_;
   Disk disk_;
-  std::shared_ptr<Workers> readers_;
+  std::shared_ptr<Staging::Readers> readers_;
 };
 
 }  // namespace ucm

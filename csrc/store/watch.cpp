@@ -7,16 +7,19 @@ std::vector<uint8_t> Watch::add(LocalTiers& local, const Pages& pages,
   std::vector<uint8_t> is_new;
   const auto table = follow(local);
   if (!table) return is_new;
-  const Table::Lock lock(*table);
+  // Growing takes too long for the lock. A page in a newer entry is left for the next call.
+  const uint32_t entries = std::atomic_ref(table->header.entries_touched);
+  if (entries > marks_.size()) marks_.resize(entries);
+  Table::Lock lock(*table);
   if (!lock) return is_new;
   collect(*table);
   // A page may have moved to another entry. Its leaving must be reported before its return.
   if (unchecked_ > 0) return is_new;
   const Kind& kind = pages.shelf.kind;
   for (size_t page = begin; page < std::min(pages.keys.size(), names.size()); ++page) {
+    if (!lock.goes_on() || table->header.leaver_count != leavers_seen_) break;
     const uint32_t id = table->index.find(kind, pages.keys[page]);
-    if (id == kNone || !table->has_parts(id, kind.shape.all_parts())) break;
-    if (id >= marks_.size()) marks_.resize(id + 1);
+    if (id >= marks_.size() || !table->has_parts(id, kind.shape.all_parts())) break;
     is_new.push_back(marks_[id].name == 0);
     size_ += is_new.back();
     marks_[id] = {names[page], pages.keys[page].high};

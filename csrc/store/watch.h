@@ -11,8 +11,8 @@ class Watch {
  public:
   explicit Watch(Tier tier) : tier_(tier) {}
 
-  // Follows the pages from `begin` up to the first that the tier lacks. Returns a byte for each of
-  // them: 1 if it was not being followed yet, and else 0.
+  // Follows the pages from `begin` up to the first that the tier lacks, or fewer if it changes
+  // meanwhile. Returns a byte for each of them: 1 if it was not being followed yet, and else 0.
   std::vector<uint8_t> add(LocalTiers& local, const Pages& pages, std::span<const uint64_t> names,
                            size_t begin);
   // Looks for pages that have left. It takes no lock if none has left the tier.

@@ -1,19 +1,27 @@
 // Preloaded into a process, makes the files under $UCM_TEST_FAULT_DIR misbehave as the file
 // $UCM_TEST_FAULT_DIR.fault says: "MODE" for every process, or "MODE PID" for one.
+// With $UCM_TEST_NO_AIO set to an errno, the kernel refuses queues for reads with it.
 // With $UCM_TEST_LOOPBACK_ONLY set, a socket that is bound to every address gets loopback only.
 #include <arpa/inet.h>
+#include <dlfcn.h>
 #include <fcntl.h>
+#include <linux/aio_abi.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <chrono>
 #include <cstdarg>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <deque>
 #include <string>
+#include <thread>
 
 namespace {
+
+using Clock = std::chrono::steady_clock;
 
 std::string mode_for(int fd) {
   const char* folder = std::getenv("UCM_TEST_FAULT_DIR");
@@ -33,11 +41,12 @@ std::string mode_for(int fd) {
 }
 
 // The errno that the access ends with, or 0 to let it through.
-int fault(int fd, bool writing) {
+int fault(int fd, bool writing, Clock::time_point began = Clock::now()) {
   std::string mode;
   while ((mode = mode_for(fd)) == "stalled" || (mode == "stalled-writes" && writing))
     usleep(10'000);
-  if (mode == (writing ? "slow-writes" : "slow-reads")) usleep(5'000);
+  if (mode == (writing ? "slow-writes" : "slow-reads"))
+    std::this_thread::sleep_until(began + std::chrono::milliseconds(5));
   if (mode == "failing") return EIO;
   if (mode == "full" && writing) return ENOSPC;
   if (mode == "read-only" && writing) return EROFS;
@@ -50,6 +59,9 @@ long result(int error, long number, long a, long b, long c, long d) {
   return -1;
 }
 
+// Queued reads of a faulty file. Each is made only when its thread waits for one.
+thread_local std::deque<std::pair<iocb*, Clock::time_point>> held_reads;
+
 }  // namespace
 
 extern "C" {
@@ -60,6 +72,32 @@ ssize_t pread(int fd, void* data, size_t size, off_t at) {
 
 ssize_t pwrite(int fd, const void* data, size_t size, off_t at) {
   return result(fault(fd, true), SYS_pwrite64, fd, long(data), size, at);
+}
+
+long syscall(long number, ...) noexcept {
+  va_list rest;
+  va_start(rest, number);
+  long with[6];
+  for (long& each : with) each = va_arg(rest, long);
+  va_end(rest);
+  const char* refused = number == SYS_io_setup ? std::getenv("UCM_TEST_NO_AIO") : nullptr;
+  if (refused) return errno = std::atoi(refused), -1;
+  if (number == SYS_io_submit) {
+    iocb* const read = *reinterpret_cast<iocb**>(with[2]);
+    if (!mode_for(read->aio_fildes).empty()) return held_reads.emplace_back(read, Clock::now()), 1;
+  }
+  if (number == SYS_io_getevents && !held_reads.empty()) {
+    const auto [read, began] = held_reads.front();
+    held_reads.pop_front();
+    const long size = result(fault(read->aio_fildes, false, began), SYS_pread64, read->aio_fildes,
+                             read->aio_buf, read->aio_nbytes, read->aio_offset);
+    *reinterpret_cast<io_event*>(with[3]) = {0, __u64(read), size < 0 ? -errno : size, 0};
+    return 1;
+  }
+  static void* next;  // A guarded initialiser would wait through this very function.
+  if (!next) next = dlsym(RTLD_NEXT, "syscall");
+  return reinterpret_cast<long (*)(long, ...)>(next)(number, with[0], with[1], with[2], with[3],
+                                                     with[4], with[5]);
 }
 
 int fallocate(int fd, int mode, off_t at, off_t size) {

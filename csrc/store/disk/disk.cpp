@@ -9,6 +9,9 @@
 
 namespace ucm {
 
+// Each piece is timed by itself, so that a huge page on a busy disk is not taken for a stall.
+constexpr uint64_t kPieceBytes = 9 << 20;
+
 // Marks I/O as under way, so that a stall can be seen from another thread.
 class DiskTier::Watched {
  public:
@@ -21,10 +24,8 @@ class DiskTier::Watched {
     disk_.io_started_ns_.erase(mark_);
   }
 
-  // Times each piece by itself, so that a huge page on a busy disk is not taken for a stall.
   template <class Io, class Byte>
   int in_pieces(Io io, int fd, Byte* data, uint64_t bytes, uint64_t offset) {
-    constexpr uint64_t kPieceBytes = 9 << 20;
     for (uint64_t done = 0; done < bytes; done += kPieceBytes) {
       if (const int error = io(fd, data + done, std::min(kPieceBytes, bytes - done), offset + done))
         return error;
@@ -77,13 +78,9 @@ int DiskTier::with_data_file(int folder, const std::string& name, int flags, Io 
 // Calls `visit` with the lock, and with the page's position and entry.
 template <class Visit>
 void DiskTier::for_each_readable(const Kind& kind, std::span<const Key> keys, Visit visit) {
-  std::vector<uint32_t> ids(keys.size());
-  const Table::Lock lock(table);
-  if (!lock) return;
-  table.index.find_all(kind, keys, ids.data());
-  for (size_t i = 0; i < keys.size(); ++i) {
-    if (ids[i] != kNone && table.entry(ids[i]).ready != 0) visit(i, ids[i]);
-  }
+  Table::Lock(table).find_each(kind, keys, [&](size_t i, uint32_t id) {
+    if (table.entry(id).ready != 0) visit(i, id);
+  });
 }
 
 void DiskTier::locate(const Kind& kind, std::span<const Key> keys, Tier* tiers) {
@@ -104,32 +101,58 @@ DiskTier::Slot DiskTier::pin(uint32_t id) {
   return {{&table, {id}}, id};
 }
 
-Outcome DiskTier::read(const Kind& kind, Key key, uint32_t first, uint32_t count, std::byte* to) {
+std::optional<Outcome> DiskTier::start_read(Read& read, ReadQueue* queue, const Read* earlier) {
   if (!reads_on) return Outcome::kIoError;
-  Slot slot;
-  for_each_readable(kind, {&key, 1}, [&](size_t, uint32_t id) { slot = pin(id); });
-  if (!slot) return Outcome::kEvicted;
-  const Entry& entry = table.entry(slot.id);
+  for_each_readable(read.kind, {&read.key, 1}, [&](size_t, uint32_t id) { read.slot = pin(id); });
+  if (!read.slot) return Outcome::kEvicted;
+  const Slab& slab = table.slab_of(read.slot.id);
+  const Shape shape = read.kind.shape;
+  read.offset = table.entry(read.slot.id).slot * shape.slot_bytes();
+  table.header.last_read_ns = now_ns();
+  if (!queue || !direct_) return finish_read(read);
+  if (earlier && earlier->slot.pin.get() == &table && &table.slab_of(earlier->slot.id) == &slab) {
+    read.file = earlier->file;
+  } else {
+    const Watched watched(*this);
+    read.file = std::make_shared<Fd>(
+        open_in(folders_[slab.folder].get(), slab.file.slots_name(), O_RDONLY | O_DIRECT));
+  }
+  return queue_next_piece(read, *queue) ? std::nullopt : std::optional(finish_read(read));
+}
+
+bool DiskTier::queue_next_piece(Read& read, ReadQueue& queue) {
+  const auto [at, bytes] = read.rest();
+  if (bytes == 0) return false;
+  read.watched = std::make_shared<Watched>(*this);
+  return queue.start(read, read.file->get(), read.to + at, std::min(bytes, kPieceBytes),
+                     read.offset + at);
+}
+
+// What the queue did not bring, for whatever reason, is read here, so errors take only this path.
+Outcome DiskTier::finish_read(Read& read) {
+  const Slot slot = std::move(read.slot);
   const Slab& slab = table.slab_of(slot.id);
-  const uint64_t stride = kind.shape.stride();
-  int error;
-  {
+  const Shape shape = read.kind.shape;
+  const uint64_t stride = shape.stride();
+  read.watched.reset();
+  int error = 0;
+  if (const auto rest = read.rest(); rest.second > 0) {
     Watched watched(*this);
-    table.header.last_read_ns = now_ns();
     error =
         with_data_file(folders_[slab.folder].get(), slab.file.slots_name(), O_RDONLY, [&](int fd) {
-          return watched.in_pieces(read_all, fd, to + first * stride, count * stride,
-                                   entry.slot * kind.shape.slot_bytes() + first * stride);
+          const auto [at, bytes] = rest;
+          return watched.in_pieces(read_all, fd, read.to + at, bytes, read.offset + at);
         });
-    table.header.last_read_ns = now_ns();
   }
+  table.header.last_read_ns = now_ns();
   bool sound = error == 0;
-  for (uint32_t part = first; sound && part < first + count; ++part) {
-    sound = part_is_sound(to + part * stride, kind.shape.part_bytes, key, kind.first_part + part);
+  for (uint32_t part = read.first; sound && part < read.first + read.count; ++part) {
+    const uint32_t number = read.kind.first_part + part;
+    sound = part_is_sound(read.to + part * stride, shape.part_bytes, read.key, number);
   }
   if (sound) {
     read_errors_in_a_row_ = 0;
-    table.counters.read_bytes += uint64_t{count} * kind.shape.part_bytes;
+    table.counters.read_bytes += uint64_t{read.count} * shape.part_bytes;
     return Outcome::kWhole;
   }
   ++table.counters.errors;

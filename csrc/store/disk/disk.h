@@ -1,13 +1,14 @@
 // The SSD tier: whole pages in slab files, indexed in shared memory while anyone has it open.
 //
-// Nothing read from it is trusted: each part carries its key and checksum. Files are opened for
-// each access, so one that is deleted or replaced is noticed at once.
+// Nothing read from it is trusted: each part carries its key and checksum. A file stays open only
+// while it is being accessed, so one that is deleted or replaced is noticed at once.
 #pragma once
 
 #include <set>
 
 #include "store/disk/survey.h"
 #include "store/index/eraser.h"
+#include "store/os/read_queue.h"
 
 namespace ucm {
 
@@ -31,6 +32,8 @@ int write_record(int folder, const SlabFile& file, uint32_t slot, const Record* 
 int delete_slab(int folder, const SlabFile& file);
 
 class DiskTier final : public IndexedTier, public std::enable_shared_from_this<DiskTier> {
+  class Watched;
+
  public:
   DiskTier(int index_folder, const std::string& index_name, const std::vector<int>& folders,
            bool direct, Role role = Role::kOwner);
@@ -56,8 +59,32 @@ class DiskTier final : public IndexedTier, public std::enable_shared_from_this<D
   void locate(const Kind& kind, std::span<const Key> keys, Tier* tiers);
   // The life of each page that can be read, and an empty one for the others.
   std::vector<Life> lives(const Kind& kind, std::span<const Key> keys);
-  // Reads and checks `count` parts from `first` into a slot in RAM. Drops the page if it is bad.
-  Outcome read(const Kind& kind, Key key, uint32_t first, uint32_t count, std::byte* slot);
+  // Reads `count` parts from `first` into a slot in RAM.
+  struct Read : iocb {
+    Read(const Kind& of, Key page, uint32_t from, uint32_t parts, std::byte* into)
+        : kind(of), key(page), first(from), count(parts), to(into) {}
+    Kind kind;
+    Key key;
+    uint32_t first, count;
+    std::byte* to;
+    Slot slot;
+    uint64_t offset = 0;  // of the slot in its file
+    uint64_t arrived_bytes = 0;
+    std::shared_ptr<Fd> file;
+    std::shared_ptr<Watched> watched;
+    // Where in the slot the bytes begin that have not arrived, and how many they are.
+    std::pair<uint64_t, uint64_t> rest() const {
+      const uint64_t stride = kind.shape.stride();
+      return {first * stride + arrived_bytes, count * stride - arrived_bytes};
+    }
+  };
+  // Returns nothing if the read is now in `queue`. Otherwise it has made it. `earlier` is another
+  // read in that queue, or null.
+  std::optional<Outcome> start_read(Read& read, ReadQueue* queue, const Read* earlier);
+  // False if no piece is left, or if the queue refuses it.
+  bool queue_next_piece(Read& read, ReadQueue& queue);
+  // Checks the parts, and drops the page if it is bad.
+  Outcome finish_read(Read& read);
 
   // Finds the page's slot, and counts a hit if `used`. If there is none, `may_write` claims one.
   // It waits for the index's lock for as long as writes are on.
@@ -94,7 +121,6 @@ class DiskTier final : public IndexedTier, public std::enable_shared_from_this<D
   std::atomic<int> last_error{0};
 
  private:
-  class Watched;
   template <class Visit>
   void for_each_readable(const Kind& kind, std::span<const Key> keys, Visit visit);
   Slot pin(uint32_t id);

@@ -11,27 +11,25 @@ bool HeldPages::has_room_for(uint64_t bytes) const {
   return table_.total(&Load::held_bytes) + bytes <= table_.header.data_bytes / 2;
 }
 
-size_t HeldPages::hold(std::span<const uint32_t> ids, bool is_locked) {
+size_t HeldPages::hold(std::span<const uint32_t> ids) {
   const uint64_t half = table_.header.data_bytes / 2;
   const uint64_t room = half - std::min(half, table_.total(&Load::held_bytes));
-  const auto parent_of = [&](uint32_t id) { return is_locked ? table_.policy.parent(id) : kNone; };
   uint64_t taken = 0;
   size_t count = 0;
-  for (; count < ids.size() && ids[count] != kNone; ++count) {
-    const uint64_t slot_bytes = table_.shape_of(ids[count]).slot_bytes();
-    uint64_t bytes = 0;
-    for (uint32_t id = ids[count]; id != kNone && nodes_[id].holds == 0 && taken + bytes <= room;
-         id = parent_of(id)) {
-      bytes += slot_bytes;
-    }
-    if (taken + bytes > room) break;
-    taken += bytes;
-    for (uint32_t id = ids[count]; id != kNone && nodes_[id].holds++ == 0; id = nodes_[id].parent) {
-      nodes_[id].parent = parent_of(id);
-      nodes_[id].blocks = slot_bytes / kAlignment;
+  for (Table::Lock lock(table_); taken <= room && count < ids.size() && ids[count] != kNone;) {
+    const uint32_t blocks = table_.shape_of(ids[count]).slot_bytes() / kAlignment;
+    ++walk_;
+    for (uint32_t id = ids[count++]; id != kNone && nodes_[id].holds++ == 0;) {
+      taken += blocks * kAlignment;
+      uint32_t parent = taken <= room && lock.goes_on() ? table_.policy.parent(id) : kNone;
+      // Entries may have been reused while others had the lock, and must not make a circle.
+      if (parent != kNone && nodes_[parent].walk == walk_) parent = kNone;
+      nodes_[id] = {1, parent, blocks, walk_};
+      id = parent;
     }
   }
   table_.load().held_bytes += taken;
+  if (taken > room) release(ids[--count]);
   return count;
 }
 

@@ -14,8 +14,8 @@ class HeldPages {
   // Both tests go by the total of all processes, which is limited to half of the tier.
   bool has_room_for(uint64_t bytes) const;
   // Counts as many of the first pages as there is room for, and returns how many. They are pinned
-  // pages of one size. Without the table's lock, the pages before them go uncounted.
-  size_t hold(std::span<const uint32_t> ids, bool is_locked);
+  // pages of one size. If the table's lock stays taken, the pages before them go uncounted.
+  size_t hold(std::span<const uint32_t> ids);
   void release(uint32_t id);
 
  private:
@@ -23,11 +23,13 @@ class HeldPages {
     uint32_t holds;   // queued writes of it, and held pages that follow it
     uint32_t parent;  // as it was at the first hold
     uint32_t blocks;  // its size, in units of kAlignment
+    uint32_t walk;    // the one towards the prefix's head that first held it
   };
 
   Table& table_;
   Mapping memory_;
   Node* nodes_;  // by entry id
+  uint32_t walk_ = 0;
 };
 
 }  // namespace ucm

@@ -8,9 +8,13 @@ namespace ucm {
 
 class Staging {
  public:
+  class Readers;
+  // The threads that serve all jobs of a process, with up to `at_once` reads under way.
+  static std::shared_ptr<Readers> make_readers(size_t at_once);
+
   // Only wakes a reading thread. That thread also makes the room, since evicting takes time.
   Staging(std::shared_ptr<HostTier> host, std::shared_ptr<DiskTier> disk,
-          std::shared_ptr<Workers> readers, Pages pages, bool from_back = false);
+          std::shared_ptr<Readers> readers, Pages pages, bool from_back = false);
   Staging(const Staging&) = delete;
   ~Staging() { release(); }
 

@@ -19,9 +19,8 @@ bool WriteBehind::worth_waiting_for(uint64_t bytes) const {
 
 // Eviction then takes the tails that are left unpinned, and the heads that reach the SSD can hit.
 void WriteBehind::pin_what_fits(Pins& pins) {
-  const Table::Lock lock(host_->table);
   std::lock_guard guard(queue_mutex_);
-  const size_t held = held_.hold(pins.ids, static_cast<bool>(lock));
+  const size_t held = held_.hold(pins.ids);
   pins.keep(0, held);
   unpinned_pages_ += pins.ids.size() - held;
 }

@@ -1,7 +1,6 @@
 #include "store/host/host.h"
 
 #include <fcntl.h>
-#include <sched.h>
 
 #include <cstring>
 
@@ -9,11 +8,7 @@ namespace ucm {
 namespace {
 
 // The threads to start beside the caller, for at most `most` in all and one a core.
-size_t helpers(int most) {
-  cpu_set_t allowed;
-  const int cores = ::sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
-  return std::clamp(cores, 1, most) - 1;
-}
+size_t helpers(size_t most) { return std::min(cores(), most) - 1; }
 
 }  // namespace
 

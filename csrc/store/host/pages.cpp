@@ -15,30 +15,30 @@ Pins::Pins(std::shared_ptr<HostTier> tier, Pages wanted)
 Pins Pins::lookup(std::shared_ptr<HostTier> host, Pages pages, bool leading) {
   Pins pins(std::move(host), std::move(pages));
   Table& table = pins.host->table;
-  const Table::Lock lock(table);
-  if (!lock) return pins;
-  table.index.find_all(pins.pages.shelf.kind, pins.pages.keys, pins.ids.data());
-  const uint64_t parts = pins.pages.shelf.parts();
+  const Shelf& shelf = pins.pages.shelf;
   bool broken = false;
-  for (uint32_t& id : pins.ids) {
-    if (broken || id == kNone || !table.has_parts(id, parts)) {
-      id = kNone;
-      broken = leading;
+  const auto pin_ready = [&](size_t at, std::span<uint32_t> ids) {
+    for (uint32_t& id : ids) {
+      if (broken || id == kNone || !table.has_parts(id, shelf.parts())) {
+        id = kNone;
+        broken = leading;
+      }
     }
-  }
-  table.pin(pins.ids);
-  for (size_t i = 0; i < pins.ids.size(); ++i) {
-    if (pins.ids[i] != kNone) pins.origins[i] = table.entry(pins.ids[i]).origin;
-  }
+    table.pin(ids);
+    for (const uint32_t id : ids) {
+      if (id != kNone) pins.origins[at] = table.entry(id).origin;
+      pins.ids[at++] = id;
+    }
+  };
+  Table::Lock(table).find_in_runs(shelf.kind, pins.pages.keys, pin_ready);
   return pins;
 }
 
 void Pins::mark_used(bool is_hit) {
   Table& table = host->table;
-  const Table::Lock lock(table);
-  if (!lock) return;
+  Table::Lock lock(table);
   const uint64_t now_us = wall_us();
-  for (size_t i = 0; i < ids.size(); ++i) {
+  for (size_t i = 0; i < ids.size() && lock.goes_on(); ++i) {
     const uint32_t id = ids[i];
     if (id == kNone || !table.is_live(id)) continue;
     table.retention.note_use(id, pages.label, now_us);
@@ -48,7 +48,7 @@ void Pins::mark_used(bool is_hit) {
     if (!std::exchange(table.entry(id).counted, false)) table.policy.use(id);
   }
   // Pages that were read from the back entered before their parents. This order keeps it cheap.
-  for (size_t i = ids.size(); pages.shelf.chained && i-- > 1;) {
+  for (size_t i = ids.size(); pages.shelf.chained && i-- > 1 && lock.goes_on();) {
     if (ids[i] != kNone && ids[i - 1] != kNone) table.policy.adopt(ids[i], ids[i - 1]);
   }
 }
@@ -72,22 +72,46 @@ Reservation::Reservation(std::shared_ptr<HostTier> host, Pages pages, Tier origi
 bool Reservation::extend() {
   if (held == claims.size()) return true;
   Table& table = pins.host->table;
-  if (!Room::make(table, {}, [&](Room& room) { take_pages(room); })) shortfall = Drop::kLocked;
+  bool has_pinned = false;
+  const auto attempt = [&](Room& room) {
+    if (!std::exchange(has_pinned, true)) pin_present(room.lock());
+    if (room.lock()) take_pages(room);
+  };
+  if (!Room::make(table, {}, attempt)) shortfall = Drop::kLocked;
+  pins.keep(0, held);
   if (held < claims.size() && is_chained_offload() && !is_barred)
     table.index.refuse(pins.pages.keys.back(), shortfall);
   return held == claims.size();
 }
 
-bool Reservation::meets_bar(uint64_t now_us) const {
+// Otherwise making room for one page could evict a later one.
+void Reservation::pin_present(Table::Lock& lock) {
+  const auto rest = std::span(pins.pages.keys).subspan(held);
+  lock.find_in_runs(pins.pages.shelf.kind, rest, [&](size_t at, std::span<uint32_t> ids) {
+    pins.host->table.pin(ids);
+    std::ranges::copy(ids, &pins.ids[held + at]);
+  });
+}
+
+// Whether a clear forbids the first page that is not held. If so, that is the `shortfall`.
+bool Reservation::meets_bar(uint64_t now_us) {
   const Pages& pages = pins.pages;
   const auto bars = [&](uint64_t tenant, uint64_t asked_us) {
     return pins.host->table.retention.is_barred(pages.shelf.kind.space, tenant, asked_us);
   };
   // What a lower tier still holds after a clear was not cleared, so any request may stage it.
   const bool is_dated = origin_ == Tier::kHost && pages.asked_us != 0;
-  if (inherited.empty()) return bars(pages.label.tenant, is_dated ? pages.asked_us : now_us);
-  return std::ranges::any_of(
-      inherited, [&](const Life& life) { return bars(life.label.tenant, inherited_us); });
+  is_barred = inherited.empty() ? bars(pages.label.tenant, is_dated ? pages.asked_us : now_us)
+                                : bars(inherited[held].label.tenant, inherited_us);
+  if (is_barred) shortfall = Drop::kCleared;
+  return is_barred;
+}
+
+void Reservation::keep_out_from(size_t page, Table::Lock& lock) {
+  const Pages& pages = pins.pages;
+  for (; page < pages.keys.size() && lock.goes_on(); ++page) {
+    if (!pins.host->table.index.keep_out_after(pages.parent_of(page), pages.keys[page])) return;
+  }
 }
 
 // Returns the entry for the first page that is not held, or else kNone with a `shortfall`.
@@ -102,8 +126,7 @@ uint32_t Reservation::insert_next(Room& room, uint32_t parent) {
   const auto [id, why] = room.insert({pages.shelf.kind, key, parent, 0, tenant, may_decline_});
   shortfall = why;
   if (id != kNone) table.entry(id).counted = origin_ != Tier::kHost && table.policy.uses(id) > 0;
-  if (why == Drop::kDeclined && pages.shelf.chained)
-    table.index.keep_out_after(key, std::span(pages.keys).subspan(held + 1));
+  if (why == Drop::kDeclined && pages.shelf.chained) keep_out_from(held + 1, room.lock());
   return id;
 }
 
@@ -112,27 +135,25 @@ void Reservation::take_pages(Room& room) {
   const Pages& pages = pins.pages;
   const Kind& kind = pages.shelf.kind;
   const uint64_t now_us = wall_us();
-  if ((is_barred = meets_bar(now_us))) {
-    shortfall = Drop::kCleared;
-    return;
-  }
+  if (meets_bar(now_us)) return;
   const Key before = pages.parent_of(held);
   const uint32_t anchor = before ? table.index.find(kind, before) : kNone;
   if (const auto why = table.index.was_refused(before);
       why && is_chained_offload() && anchor == kNone) {
     shortfall = *why;
-    if (shortfall == Drop::kDeclined)
-      table.index.keep_out_after(before, std::span(pages.keys).subspan(held));
+    if (shortfall == Drop::kDeclined) keep_out_from(held, room.lock());
     return;
   }
 
-  // Pin all that exists first, or making room for one page could evict a later one.
-  const auto rest = std::span(pins.ids).subspan(held);
-  table.index.find_all(kind, std::span(pages.keys).subspan(held), rest.data());
-  table.pin(rest);
   table.pin({&anchor, 1});
   for (uint32_t parent = anchor; held < claims.size(); ++held) {
+    // While others had the lock, a clear may have begun, or the page may have been discarded.
+    if (!room.lock().goes_on() || meets_bar(now_us)) break;
     uint32_t& id = pins.ids[held];
+    if (id != kNone && !table.is_live(id)) {
+      table.unpin({&id, 1});
+      id = kNone;
+    }
     bool is_new = false;
     if (id == kNone) {
       id = table.index.find(kind, pages.keys[held]);  // a key may repeat within a batch
@@ -141,15 +162,13 @@ void Reservation::take_pages(Room& room) {
     } else if (parent != kNone) {
       table.policy.adopt(id, parent);
     }
-    if (table.is_live(id) && inherited.empty()) table.retention.note_use(id, pages.label, now_us);
-    if (table.is_live(id) && !inherited.empty())
-      table.retention.inherit(id, inherited[held], is_new);
+    if (inherited.empty()) table.retention.note_use(id, pages.label, now_us);
+    if (!inherited.empty()) table.retention.inherit(id, inherited[held], is_new);
     claims[held] = table.claim(id, pages.shelf.parts());
     if (claims[held] != 0) table.entry(id).origin = origin_;
     if (pages.shelf.chained) parent = id;
   }
   table.unpin({&anchor, 1});
-  pins.keep(0, held);
 }
 
 size_t Reservation::publish(bool verify) {
@@ -205,9 +224,9 @@ void discard_empty(Table& table, std::span<const uint32_t> ids) {
     return id != kNone && table.entry(id).claimed == 0 && table.entry(id).ready == 0;
   };
   if (std::ranges::none_of(ids, is_empty)) return;
-  const Table::Lock lock(table);
-  if (!lock) return;  // eviction will find them
+  Table::Lock lock(table);
   for (const uint32_t id : ids) {
+    if (!lock.goes_on()) return;  // eviction will find them
     if (is_empty(id)) table.index.discard(id);
   }
 }

@@ -73,7 +73,9 @@ class Reservation {
 
  private:
   bool is_chained_offload() const { return origin_ == Tier::kHost && pins.pages.shelf.chained; }
-  bool meets_bar(uint64_t now_us) const;
+  void pin_present(Table::Lock& lock);
+  bool meets_bar(uint64_t now_us);
+  void keep_out_from(size_t page, Table::Lock& lock);
   void take_pages(Room& room);
   uint32_t insert_next(Room& room, uint32_t parent);
 

@@ -169,11 +169,10 @@ void Index::keep_out(const Policy::Offer& offer, Key key) {
   header.declines[key.low % std::size(header.declines)] = {key.high, wall_us()};
 }
 
-void Index::keep_out_after(Key parent, std::span<const Key> keys) {
-  for (const Key key : keys) {
-    if (!policy.keep_out_after(std::exchange(parent, key).high, key.high)) return;
-    note_departure(key, Departure::kEvicted);
-  }
+bool Index::keep_out_after(Key parent, Key key) {
+  if (!policy.keep_out_after(parent.high, key.high)) return false;
+  note_departure(key, Departure::kEvicted);
+  return true;
 }
 
 bool Index::was_declined_since(Key key, uint64_t asked_us) const {

@@ -45,7 +45,7 @@ class Index : IndexView {
   }
   // Lets the policy learn from a page that it declined, and from those that follow it.
   void keep_out(const Policy::Offer& offer, Key key);
-  void keep_out_after(Key parent, std::span<const Key> keys);
+  bool keep_out_after(Key parent, Key key);  // false if the policy has forgotten the parent
   // Whether the page was declined after this request arrived. The offer is then a repeat, by
   // another rank or after the request's last token, and not a return of the conversation.
   bool was_declined_since(Key key, uint64_t asked_us) const;

@@ -8,11 +8,9 @@ namespace ucm {
 bool Room::make(Table& table, Patience patience, const std::function<void(Room&)>& attempt) {
   const int64_t deadline = now_ns() + patience.ns;
   for (Room room(table);;) {
-    if (const Table::Lock lock(table, patience); lock) {
-      attempt(room);
-    } else {
-      return false;
-    }
+    if (room.lock_.emplace(table, patience)) attempt(room);
+    if (!room.lock()) return false;
+    room.lock_.reset();
     const auto request = std::exchange(room.request_, std::nullopt);
     if (!request) return true;
     if (const Table::Duty duty(table, Table::Duty::kHandover); duty && !request->offers.empty()) {

@@ -28,6 +28,7 @@ class Room {
   // this frees one and calls it again. False if the lock stays taken.
   static bool make(Table& table, Patience patience, const std::function<void(Room&)>& attempt);
   InsertResult insert(const Newcomer& page);
+  Table::Lock& lock() { return *lock_; }
 
  private:
   enum class Offer : uint8_t { kNothing, kLessNeeded, kIdle };  // the later, the sooner it is taken
@@ -50,6 +51,7 @@ class Room {
 
   Table& table_;
   Header& header_ = table_.header;
+  std::optional<Table::Lock> lock_;
   bool may_ask_ = true;
   std::optional<Request> request_;
 };

@@ -106,40 +106,52 @@ Table::~Table() {
   if (is_owner()) header.owners &= ~(1ull << owner_);
 }
 
-Table::Lock::Lock(Table& table, Patience patience) : table_(table) {
-  if (!table.locks_.is_open()) return;
+void Table::Lock::take() {
+  if (!table_.locks_.is_open()) return;
   // Behind a stopped process, waiting in full again and again would stall the caller's server.
-  const bool is_hurried = patience.ns < kPatient;
-  const int64_t timeout_ns = is_hurried && table.timed_out_ ? kMillisecond / 10 : patience.ns;
+  const bool is_hurried = patience_.ns < kPatient;
+  const int64_t timeout_ns = is_hurried && table_.timed_out_ ? kMillisecond / 10 : patience_.ns;
   int64_t deadline = 0;
   for (int attempt = 0;; ++attempt) {
-    if (table.mutex_.try_lock()) {
-      if (table.locks_.try_lock(kTableByte)) break;
-      table.mutex_.unlock();
+    if (table_.mutex_.try_lock()) {
+      if (table_.locks_.try_lock(kTableByte)) break;
+      table_.mutex_.unlock();
     }
-    if (!patience.lasts()) return;
+    if (!patience_.lasts()) return;
     if (attempt == 0) deadline = now_ns() + timeout_ns;
     if (now_ns() > deadline) {
-      table.timed_out_ = true;
-      ++table.counters.errors;
-      ++table.counters.lock_timeouts;
+      table_.timed_out_ = true;
+      ++table_.counters.errors;
+      ++table_.counters.lock_timeouts;
       return;
     }
     if (attempt > 32) ::usleep(is_hurried || attempt < 1000 ? 20 : 1000);
   }
   held_ = true;
-  table.timed_out_.store(false, std::memory_order_relaxed);
-  const bool first = !std::exchange(table.was_locked_, true) &&
-                     !table.locks_.held_by_others(kFirstOwnerByte, kMaxOwners + 1);
-  if (table.header.dirty.exchange(1) != 0 || first) table.rebuild();
-  ++table.header.clock;
+  table_.timed_out_.store(false, std::memory_order_relaxed);
+  const bool first = !std::exchange(table_.was_locked_, true) &&
+                     !table_.locks_.held_by_others(kFirstOwnerByte, kMaxOwners + 1);
+  if (table_.header.dirty.exchange(1) != 0 || first) table_.rebuild();
+  ++table_.header.clock;
 }
 
-Table::Lock::~Lock() {
-  if (!held_) return;
+void Table::Lock::let_go() {
+  if (!std::exchange(held_, false)) return;
   table_.header.dirty.store(0, std::memory_order_release);
   table_.locks_.unlock(kTableByte);
   table_.mutex_.unlock();
+}
+
+void Table::Lock::let_others_in() {
+  constexpr int64_t kHoldNs = kMillisecond / 2;
+  steps_ = 0;
+  if (until_ns_ != 0) {
+    if (now_ns() < until_ns_) return;
+    let_go();
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+    take();
+  }
+  until_ns_ = now_ns() + kHoldNs;
 }
 
 Table::Duty::Duty(Table& table, Job job) : table_(table), job_(job) {
@@ -156,17 +168,10 @@ void Table::Duty::end() {
 }
 
 void Table::in_steps(Patience patience, const std::function<bool()>& step) {
-  constexpr int64_t kHoldNs = kMillisecond / 2;
-  constexpr int kStepsUnwatched = 32;
-  for (;; std::this_thread::sleep_for(std::chrono::microseconds(200))) {
-    const Lock lock(*this, patience);
-    if (!lock) throw_errno("another process keeps an index locked; is it stopped?", ETIMEDOUT);
-    for (const int64_t until = now_ns() + kHoldNs; now_ns() < until;) {
-      for (int i = 0; i < kStepsUnwatched; ++i) {
-        if (!step()) return;
-      }
-    }
+  for (Lock lock(*this, patience); lock.goes_on();) {
+    if (!step()) return;
   }
+  throw_errno("another process keeps an index locked; is it stopped?", ETIMEDOUT);
 }
 
 void Table::locked(Patience patience, const std::function<void()>& work) {

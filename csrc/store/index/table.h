@@ -52,18 +52,54 @@ class Table : IndexFile, public IndexView {
   // Never hold it across I/O.
   class Lock {
    public:
-    explicit Lock(Table& table, Patience patience = {});
+    explicit Lock(Table& table, Patience patience = {}) : table_(table), patience_(patience) {
+      take();
+    }
     Lock(const Lock&) = delete;
-    ~Lock();
+    ~Lock() { let_go(); }
     explicit operator bool() const { return held_; }
+    // Work that grows with the table or with a request asks this before each step. It lets others
+    // in every half millisecond, so an entry that is not pinned may have changed afterwards. False
+    // if the lock is not held.
+    bool goes_on(size_t steps = 1) {
+      constexpr size_t kStepsUnwatched = 32;
+      if (held_ && (steps_ += steps) >= kStepsUnwatched) let_others_in();
+      return held_;
+    }
+    // Looks the pages up a run at a time. `visit` gets the position of a run, and its entries.
+    template <class Visit>
+    void find_in_runs(const Kind& kind, std::span<const Key> keys, Visit visit) {
+      uint32_t ids[512];
+      for (size_t at = 0; at < keys.size(); at += std::size(ids)) {
+        const size_t count = std::min(std::size(ids), keys.size() - at);
+        if (!goes_on(count)) return;
+        table_.index.find_all(kind, keys.subspan(at, count), ids);
+        visit(at, std::span(ids, count));
+      }
+    }
+    // The same, with the position and entry of each page that has one.
+    template <class Visit>
+    void find_each(const Kind& kind, std::span<const Key> keys, Visit visit) {
+      find_in_runs(kind, keys, [&](size_t at, std::span<uint32_t> ids) {
+        for (size_t i = 0; i < ids.size(); ++i) {
+          if (ids[i] != kNone) visit(at + i, ids[i]);
+        }
+      });
+    }
 
    private:
+    void take();
+    void let_go();
+    void let_others_in();
+
     Table& table_;
+    const Patience patience_;
     bool held_ = false;
+    size_t steps_ = 0;
+    int64_t until_ns_ = 0;
   };
   static constexpr int64_t kPatient = 30'000 * kMillisecond;
-  // Calls `step` with the lock until it returns false, and lets others in every half millisecond.
-  // This is how anything that grows with the table is done. Throws if the lock stays taken.
+  // Calls `step` with the lock until it returns false. Throws if the lock stays taken.
   void in_steps(Patience patience, const std::function<bool()>& step);
   // Likewise, just once, and for each entry that has ever been used.
   void locked(Patience patience, const std::function<void()>& work);

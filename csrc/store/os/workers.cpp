@@ -1,6 +1,7 @@
 #include "store/os/workers.h"
 
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <unistd.h>
 
@@ -12,6 +13,11 @@
 #include <utility>
 
 namespace ucm {
+
+size_t cores() {
+  cpu_set_t allowed;
+  return ::sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
+}
 
 struct Workers::State {
   const char* name;

@@ -7,6 +7,9 @@
 
 namespace ucm {
 
+// How many this thread may run on.
+size_t cores();
+
 // The threads are detached and never joined, because one may be stuck in a stalled disk for good.
 // So a task must own, through shared pointers, everything that it touches.
 class Workers {

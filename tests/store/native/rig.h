@@ -40,7 +40,7 @@ inline void make_host(int folder, uint64_t slab_bytes, uint32_t entries) {
 }
 
 inline std::shared_ptr<DiskTier> open_disk(int index_folder, int folder, uint64_t bytes,
-                                           uint32_t entries) {
+                                           uint32_t entries, bool direct = false) {
   Geometry g;
   g.slabs = 32;
   g.folders = 1;
@@ -49,7 +49,7 @@ inline std::shared_ptr<DiskTier> open_disk(int index_folder, int folder, uint64_
   g.entries = entries;
   ::unlinkat(index_folder, "disk", 0);
   Table::create(index_folder, "disk", g);
-  auto disk = std::make_shared<DiskTier>(index_folder, "disk", std::vector{folder}, false);
+  auto disk = std::make_shared<DiskTier>(index_folder, "disk", std::vector{folder}, direct);
   Survey survey({folder});
   disk->restore(survey);
   return disk;

@@ -36,7 +36,7 @@ int main(int, char** argv) {
   make_host(ram.get(), 1'228'800, 512);
   for (int round = 0; round < 2; ++round) {
     LocalTiers local(std::make_shared<HostTier>(ram.get(), "index", "pages"), 3);
-    const auto disk = open_disk(ram.get(), ssd.get(), 8 << 20, 1024);
+    const auto disk = open_disk(ram.get(), ssd.get(), 8 << 20, 1024, round == 1);
     local.set_disk(disk);
     std::atomic<size_t> found{0};
     {
