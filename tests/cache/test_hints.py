@@ -38,6 +38,7 @@ RETAIN = envelope(retain("a"))["actions"][0]
         ([retain("a", ttl) for ttl in (0, -1, True, "9", [])], Hints()),
         ([retain(name) for name in ("", "x" * 257, 7)], Hints()),
         ([("kv.later", {}), retain("a", 1)], Hints({"a": 1})),
+        ([retain(name, 1) for name in "abcde"], Hints(dict.fromkeys("abcd", 1))),
         ([retain("a")] * 65, None),
     ],
 )

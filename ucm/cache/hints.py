@@ -18,6 +18,7 @@ from ucm.logger import init_logger
 logger = init_logger(__name__)
 
 MOST_ACTIONS = 64
+MOST_RETAINS = 4  # The scheduler goes through the prompt's pages for each.
 MOST_FETCHED_PAGES = 16_384
 # These two are vLLM's.
 USUAL_LEASE_S, LONGEST_LEASE_S = 300.0, 3600.0
@@ -96,7 +97,8 @@ def _add(hints: Hints, action: _Action, session_id: object) -> None:
         case "cpu.retain":
             lease = msgspec.convert({"lease_id": session_id} | payload, _Lease)
             seconds = max(min(lease.ttl_s, LONGEST_LEASE_S), hints.retains.get(lease.lease_id, 0))
-            hints.retains[lease.lease_id] = seconds
+            if lease.lease_id in hints.retains or len(hints.retains) < MOST_RETAINS:
+                hints.retains[lease.lease_id] = seconds
         case "cpu.invalidate" if payload.get("scope") == "request":
             hints.store = False
         case "cpu.release" | "cpu.invalidate" as kind:

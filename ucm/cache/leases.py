@@ -13,7 +13,7 @@ from typing import Any
 
 from ucm.store import Label, now
 
-MOST_PAGES = 1 << 18  # in all leases together
+MOST_LEASES, MOST_PAGES = 1 << 15, 1 << 18
 _SKEW_S = (
     2.0  # Each rank dates a request by its own clock, and a page has the latest of their ends.
 )
@@ -47,14 +47,16 @@ class Leases:
 
     def release(self, name: str, label: Label) -> tuple[list[Any], Label]:
         """The pages that no other lease holds, and a label with the time that this one gave."""
-        self._forget_old()
         if (lease := self._leases.pop((label.tenant, name), None)) is None:
             return [], label
         return self._let_go(lease), replace(label, keep_s=_SKEW_S, asked_at=lease.ends_at)
 
     def _forget_old(self) -> None:
-        while self._leases:
-            if self._pages <= MOST_PAGES and next(iter(self._leases.values())).ends_at > now():
+        """Of those that have ended, only two at a time, since the scheduler waits."""
+        for forgotten in range(len(self._leases)):
+            has_ended = next(iter(self._leases.values())).ends_at <= now()
+            is_full = self._pages > MOST_PAGES or len(self._leases) > MOST_LEASES
+            if not (is_full or (has_ended and forgotten < 2)):
                 return
             self._let_go(self._leases.popitem(last=False)[1])
 
