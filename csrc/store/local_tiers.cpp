@@ -153,7 +153,6 @@ Gap LocalTiers::gap(const Pages& pages) {
   return gap;
 }
 
-// The SSD's files are not rewritten, so after a reboot the pages are kept until their old time.
 void LocalTiers::unkeep(const Pages& pages) {
   const auto tier = disk().tier;
   for (Table* table : {&host->table, tier ? &tier->table : nullptr}) {
@@ -165,6 +164,7 @@ void LocalTiers::unkeep(const Pages& pages) {
         table->retention.set_life(id, life);
     });
   }
+  if (tier) labeller_.submit([tier, pages] { tier->store_labels(pages.shelf.kind, pages.keys); });
 }
 
 bool LocalTiers::has_strangers(const Pages& pages) {

@@ -61,6 +61,7 @@ class LocalTiers {
   std::mutex disk_mutex_;
   Disk disk_;
   std::shared_ptr<Staging::Readers> readers_;
+  Workers labeller_{"ucm-label", 1};
 };
 
 }  // namespace ucm

@@ -124,6 +124,8 @@ def test_a_lease_belongs_to_its_tenant(rig):
     assert kept_pages(rig) == 3
     hinted(rig, release("a"), salt="ann")
     assert kept_pages(rig) == 0
+    options = rig.cache.store.options
+    wait_until(lambda: admin.status(options).tenants[0].disk_kept_bytes == 0, "the SSD's files")
 
 
 def test_an_opt_out_retains_nothing_and_retains_stay_within_the_share(make_rig):

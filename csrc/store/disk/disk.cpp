@@ -349,6 +349,18 @@ void DiskTier::refresh(const Slot& slot, Record record) {
     catch_up_label(slot.id, record.key, slot.label);
 }
 
+void DiskTier::store_labels(const Kind& kind, std::span<const Key> keys) {
+  for (const Key& key : keys) {
+    if (!writes_on) return;
+    Slot slot;
+    for_each_readable(kind, {&key, 1}, [&](size_t, uint32_t id) {
+      slot = pin(id);
+      slot.label = table.label(id);
+    });
+    if (slot && put_label(slot.id, key, slot.label) == 0) catch_up_label(slot.id, key, slot.label);
+  }
+}
+
 void DiskTier::discard(const Slot& slot) {
   if (const Table::Lock lock(table); lock) table.index.discard(slot.id);
 }

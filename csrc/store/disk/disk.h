@@ -95,6 +95,8 @@ class DiskTier final : public IndexedTier, public std::enable_shared_from_this<D
   void give_up(Key last, uint64_t pages, Drop why);
   // Stores when a page was last hit, so that eviction knows it after a restart.
   void refresh(const Slot& slot, Record record);
+  // Writes the labels that the index has for these pages. It counts as no use of them.
+  void store_labels(const Kind& kind, std::span<const Key> keys);
 
   int zero_slots(uint32_t slab, uint32_t begin, uint32_t end) override;
   int copy_slot(uint32_t slab, uint32_t slot, const Label& label, uint32_t to) override;
