@@ -117,6 +117,18 @@ def arrive(run):
     _arrive(run)
 
 
+@action(5)
+def edit(run):
+    """A turn leaves its conversation. What is deleted or has expired cannot be abandoned."""
+    rng = run.rng
+    whole = Prompt(rng.choice(SALTS), rng.randrange(CONVERSATIONS), MOST_PAGES)
+    kept, server = whole._replace(length=rng.randint(1, MOST_PAGES)), rng.choice(run.fleet.servers)
+    pages = server.call("edit", kept)
+    run.note(f"a turn on {server} goes on from {kept}, and abandons {pages} pages")
+    stored = run.model.idle_s.keys() >= set(whole.pages[kept.length : kept.length + pages])
+    assert stored and kept.length + pages <= MOST_PAGES, "those pages are not stored"
+
+
 @action(6)
 def lease(run):
     """All tenants use the same few names. The request stays in the queue."""

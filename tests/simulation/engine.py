@@ -49,11 +49,18 @@ class Rank:
 
 
 class Log(Events):
-    """Notes how many pages each fetch hint has left in RAM, or None while it runs."""
+    """Notes how many pages each fetch hint has left in RAM, or None while it runs.
+
+    It also notes how many pages the latest request has abandoned.
+    """
 
     def __init__(self):
         super().__init__(Ranks(), PAGE_SIZE)
         self.fetched = {}
+
+    def matched(self, match):
+        super().matched(match)
+        self.abandoned_pages = match.abandoned_tokens // PAGE_SIZE
 
     def hinted(self, action, rid, pages, reason=""):
         super().hinted(action, rid, pages, reason)
@@ -130,6 +137,7 @@ class Engine:
         if hit is None:
             hit = max(self.requests.lookup(ticket, Prefix(keys)), default=0)
         self.requests.report(ticket, 0, hit * PAGE_SIZE, ticket.prompt_tokens)
+        assert not self.log.abandoned_pages, f"{prompt} only adds to its conversation"
         claim = self.requests.claim(ticket, Prefix(keys[:hit])) if hit else None
         self.requests.keep(ticket, keys)
         self.announcer.expect(keys, prompt.pages, None)  # A page's number is its block hash.
@@ -180,6 +188,15 @@ class Engine:
         self.drain()
         self.step()
         return hit, self.requests.take_alarm().name
+
+    def edit(self, prompt):
+        """The device has the prompt, which goes on with a new page. Returns what that abandons."""
+        tokens, wishes = prompt.length * PAGE_SIZE, read_wishes(None, prompt.salt)
+        ticket = Ticket(rid="edit", prompt_tokens=tokens + PAGE_SIZE + 1, wishes=wishes)
+        self.requests.lookup(ticket, Prefix(["an edited page"], {}, tokens))
+        self.requests.report(ticket, tokens, 0, ticket.prompt_tokens, keys_of(prompt.pages)[-1])
+        self.requests.finish(ticket)
+        return self.log.abandoned_pages
 
     def abort(self, rid):
         self.requests.finish(self.tickets.pop(rid))

@@ -126,6 +126,23 @@ def hints_are_obeyed(run):
 
 
 @at_rest
+def every_server_of_a_host_sees_a_break(run):
+    host = run.fleet.hosts[0]
+
+    def problem():
+        prompt = Prompt("bob", next(UNUSED_CONVERSATIONS), 5)
+        serve(host.servers[1], prompt)
+        run.fleet.settle()
+        found = [server.call("edit", prompt._replace(length=2)) for server in host.servers]
+        admin.clear(host.options, ["host"], wait_s=0)
+        found.append(host.servers[0].call("edit", prompt._replace(length=2)))
+        if found != [3] * len(found):
+            return f"an edit abandons {found} pages on each server, and with an empty RAM tier"
+
+    soon(run, problem)
+
+
+@at_rest
 def every_tier_gives_hits_again(run):
     """The other rules would all hold for a cache that never hits."""
     [home, *others] = run.fleet.hosts
