@@ -145,10 +145,10 @@ def _shared_options(request: dict[str, Any]) -> dict[str, Any]:
 
 
 def _assistant(text: str, thinking: str, calls: list[tuple[str, str, str]]) -> Message:
-    """A call is its id, the tool's name and the arguments. Each engine has a name for thinking."""
+    """A call is its id, the tool's name and the arguments."""
     message: Message = {"role": "assistant", "content": text}
     if thinking:
-        message |= {"reasoning_content": thinking, "reasoning": thinking}
+        message["reasoning_content"] = thinking
     if calls:
         message["tool_calls"] = [
             {"id": call, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from ucm.analysis.bodies import Body, read_body
+from ucm.analysis.bodies import Body, Message, read_body
 from ucm.analysis.parting import Parting, find_parting
 from ucm.cli.common import BadUsage, count, json_option, print_json
 from ucm.cli.engines import VLLM, Connection, connect
@@ -51,7 +51,8 @@ def command(first: str, second: str, url: str, api_key: str | None, as_json: boo
     def tokenize(body: Body) -> list[int]:
         if isinstance(body.prompt, list):
             return body.prompt
-        prompt = {"messages": body.messages} if body.messages else {"prompt": body.prompt}
+        messages = list(map(_as_vllm_reads, body.messages)) if is_vllm else body.messages
+        prompt = {"messages": messages} if messages else {"prompt": body.prompt}
         return ask("/tokenize", body.options | prompt, "tokens")
 
     def text(tokens: list[int]) -> str:
@@ -63,6 +64,14 @@ def command(first: str, second: str, url: str, api_key: str | None, as_json: boo
         print_json(asdict(parting))
     else:
         click.echo("\n\n".join([*_paragraphs(parting), *parting.notes]))
+
+
+def _as_vllm_reads(message: Message) -> Message:
+    """Its chat route takes the older name for thinking too, but its tokenizer's route does not."""
+    thinking = message.get("reasoning_content")
+    return (
+        message | {"reasoning": thinking} if thinking and not message.get("reasoning") else message
+    )
 
 
 def _paragraphs(found: Parting) -> list[str]:
