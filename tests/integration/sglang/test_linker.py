@@ -3,6 +3,7 @@
 import threading
 from array import array
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -228,6 +229,34 @@ def test_a_prompt_is_hashed_once_on_its_way_to_a_match(engine, monkeypatch):
         linkers, "get_storage_hash_str", lambda *a, **k: hashed.append(a) or hash_pages(*a, **k)
     )
     assert engine.match(engine.enqueue(ids)) == 160 and len(hashed) == 1
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_loaded_pages_are_stored_again_only_if_they_were_lost(engine, monkeypatch, is_lost):
+    ids, _ = stored(engine)
+    req = engine.enqueue(ids)
+    engine.match(req)
+    slots = torch.cat([engine.queue_load(req), engine.allocator.alloc(32)])
+    assert engine.run_batch() == [] and engine.store.flush(60)
+    if is_lost:
+        admin.clear(engine.store.options)
+    reserve = mock.create_autospec(Shelf.reserve, side_effect=Shelf.reserve)
+    monkeypatch.setattr(Shelf, "reserve", reserve)
+    with engine.linker.offers.on_behalf_of(req.ucm_ticket, 0):
+        key = RadixKey(array("q", ids + models.prompt(32)))
+        engine.tree.insert(InsertParams(key=key, value=slots))
+    engine.settle()
+    assert [len(call.args[1]) for call in reserve.call_args_list] == [12 if is_lost else 2]
+
+
+def test_requests_that_share_a_prefix_on_the_device_offer_it_once(engine):
+    engine.compute(ids := models.prompt(160))
+    for _ in range(2):
+        engine.settle()
+        for req in [engine.enqueue(ids) for _ in range(5)]:
+            assert engine.try_match(req) and req.prefix_len == 160
+            engine.linker.offers.checkpoint_into_tree(mock.Mock(), engine.tree, req, up_to=160)
+        assert len(engine.tree.linker.pending_offloads) == 1
 
 
 def test_a_miss_or_a_ram_hit_is_not_held_and_takes_no_vote(engine, monkeypatch):
