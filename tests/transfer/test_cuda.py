@@ -262,6 +262,18 @@ def test_the_verdict_waits_for_no_copy_and_no_forward_pass(gpu, pool, tier):
         assert later.finish() and later.verdict() and not pool.equals(before)
 
 
+def test_each_stream_waits_once_for_a_group_of_layers(gpu, pool, tier, monkeypatch):
+    with closing(gpu.open([pool.layout], tier.host, 4)) as copier:
+        load = copier.fence_and_load([pool.move([1], tier.take(pool.layout, 1))])
+        for stream in (gpu.forward_stream, gpu.api.current_stream()):
+            awaited = []
+            monkeypatch.setattr(stream, "wait_event", awaited.append)
+            with gpu.api.stream(stream):
+                for layer in (0, 0, 1, 0, 3, 2):
+                    load.wait_layer(layer)
+            assert awaited == [load.events[group] for group in (0, 1, 3)]
+
+
 def test_after_the_verdict_the_reading_stream_is_behind_the_whole_load(gpu, pool, tier):
     with closing(gpu.open([pool.layout], tier.host, 4)) as copier:
         load = copier.fence_and_load([pool.move([1], tier.take(pool.layout, 1))])

@@ -113,12 +113,17 @@ class Launch(Copy):
         self._finishing = threading.Lock()
         self._finished = False
         self._reader: Any = None
+        self._waiter: Any = None  # the stream that was last told to wait
+        self._awaited_group = -1
 
     def wait_layer(self, layer: int) -> None:
         if not self._finished:
             group = min(bisect_right(self.group_ends, layer), len(self.events) - 1)
             stream = self._gpu.current_stream()
+            if group <= self._awaited_group and stream == self._waiter:
+                return  # An engine asks twice for each layer, and a group has several.
             stream.wait_event(self.events[group])
+            self._waiter, self._awaited_group = stream, group
             if self._reader is None:
                 self._reader = stream
 
