@@ -323,11 +323,14 @@ def broke(rid, after, abandoned, computed, lost_ms):
     return match(rid, after + computed, after, 0, after=" tenant=default" + fields)
 
 
+LATE = " miss=diverged store=true abandoned_tokens=2000 lost_ms=900.000 head_tokens=10000"
+
+
 @pytest.mark.parametrize("takes_the_general_parser", [False, True])
 def test_breaks_are_ranked_by_time_and_scattered_ones_in_ranges(report, takes_the_general_parser):
     lines = [
         *(broke(f"tools-{n}", 64, 1000 + n, 5000, 100) for n in range(5)),
-        broke("late", 90_000, 2000, 2100, 900),
+        match("late", 92_100, 0, 80_000, after=LATE),
         *(broke(f"thought-{n}", 4096 + 64 * n, 3000, 100, 10) for n in range(20)),
     ]
     if takes_the_general_parser:

@@ -223,14 +223,19 @@ class Summary:
             misses.append(tenant.misses)
         for reasons in misses if fields.get("miss") else ():
             reasons[_bounded(fields["miss"], reasons, _MOST_REASONS)] += len(rows)
-        if fields.get("miss") == "new":
-            for row in rows:
-                self.breaks.add_new(int(row[1]), int(row[2]) + int(row[3]))
-        elif re.fullmatch(_COUNT, abandoned := fields.get("abandoned_tokens", "")):
-            timed = re.fullmatch(_TIME_MS, fields.get("lost_ms", ""))
-            for row in rows:
-                tokens = int(row[1]), int(row[2]) + int(row[3]), int(abandoned)
-                self.breaks.add(printable(row[0]), *tokens, float(timed[0]) if timed else 0.0)
+        if fields.get("miss") in ("new", "diverged"):
+            self._add_endings(fields, rows)
+
+    def _add_endings(self, fields: dict[str, str], rows: Rows) -> None:
+        """A head counts as no hit, but lies before the place where the hit ends."""
+        head, abandoned = _number(fields, "head_tokens"), _number(fields, "abandoned_tokens")
+        lost_ms = _number(fields, "lost_ms")
+        for rid, total, on_device, external, *_ in rows:
+            end = int(on_device) + int(external) + int(head)
+            if fields["miss"] == "diverged":
+                self.breaks.add(printable(rid), int(total), end, int(abandoned), lost_ms)
+            else:
+                self.breaks.add_new(int(total), end)
 
     def _add_loads(self, rank: Rank, rows: Rows) -> None:
         ids, tokens, host, disk, remote, sizes, stage_ms, load_ms, *_ = zip(*rows, strict=True)
@@ -260,6 +265,10 @@ class Summary:
 
 def _bounded(name: str, known: Collection[str], most: int, rest: str = "other") -> str:
     return name[:80] if name[:80] in known or len(known) < most else rest
+
+
+def _number(fields: dict[str, str], name: str) -> float:
+    return float(fields[name]) if name in fields and re.fullmatch(_TIME_MS, fields[name]) else 0.0
 
 
 def _later_fields(text: bytes) -> dict[str, str]:

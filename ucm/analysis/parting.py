@@ -120,8 +120,9 @@ def _differ(ours: Any, theirs: Any) -> bool:
 
 def _marked(message: Message) -> Message:
     content = message.get("content") or ""
-    mark = [{"type": "text", "text": _MARK}] if isinstance(content, list) else _MARK
-    return message | {"content": content + mark}
+    if isinstance(content, list):
+        return message | {"content": [*content, {"type": "text", "text": _MARK}]}
+    return message | {"content": content + _MARK}
 
 
 def _blame_tool(found: Parting, ours: list[Any], theirs: list[Any]) -> None:
