@@ -101,9 +101,10 @@ class Errands:
         if not reach.is_in_ram and pages >= max(reach.ram, 1):
             charge = budget.charge(pages * page_bytes, force=True)
             staged, outcome = self._read(query, reach.ram, pages)
-            if charge and staged > reach.ram:
-                charge.size_bytes = (staged - reach.ram) * page_bytes
-                self._unused[keys[staged - 1]] = charge, now() + UNUSED_S
+            # Pages take room even if they cannot hit for want of a window.
+            if charge and (end := self._store.plan(query).ram) > reach.ram:
+                charge.size_bytes = (end - reach.ram) * page_bytes
+                self._unused[keys[(staged or end) - 1]] = charge, now() + UNUSED_S
         reason = reason_of(outcome)
         if not reason and staged < len(errand.names):
             reason = "busy" if pages <= staged < reach.remote else "unknown"
