@@ -47,7 +47,8 @@ void WriteBehind::push(Pins pins, bool used) {
 
   std::unique_lock lock(queue_mutex_);
   queue_.push_back({std::move(pins), used});
-  for (size_t wanted = used ? 1 : pages; wanted > 0 && running_ < kThreads; --wanted) {
+  // A hit is pushed by the engine's scheduler, for which waking a thread is costly.
+  for (size_t wanted = used ? running_ == 0 : pages; wanted > 0 && running_ < kThreads; --wanted) {
     running_ += writers_.submit([self = shared_from_this()] { self->run(); });
   }
   const bool no_thread = running_ == 0;
