@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 import traceback
+from collections import Counter
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 
@@ -244,6 +245,15 @@ class Engine:
 
     def kept_pages(self):
         return self.scheduler.store.stats()["host"].kept_bytes // FORMAT.slot_bytes
+
+    def drops(self):
+        """For each tier, the pages that its stores have dropped, and those that they report."""
+        dropped, reported = Counter(), Counter()
+        for store in (cache.store for cache in self.caches):
+            dropped.update({tier: each.dropped_writes for tier, each in store.stats().items()})
+            for (tier, _), pages in store.drops.totals().items():
+                reported[tier] += pages
+        return dropped, reported
 
     def check_integrity(self):
         self.scheduler.store.check_integrity()

@@ -5,6 +5,7 @@ Where ucm promises something "soon", a rule waits for it. So a slow machine cann
 
 import itertools
 import time
+from collections import Counter
 
 from tests.simulation.model import CONVERSATIONS, Prompt
 from tests.simulation.pages import pages_in
@@ -79,6 +80,23 @@ def every_page_has_a_tenant(run):
     for host in run.fleet.hosts:
         tenants = [usage.tenant for usage in admin.status(host.options).tenants]
         assert "unknown" not in tenants, f"host {host} holds pages that have lost their tenant"
+
+
+@at_rest
+def the_status_has_every_dropped_page(run):
+    """It may have more, from servers that have been killed."""
+
+    def problem():
+        for host in run.fleet.hosts:
+            counts = [server.call("drops") for server in host.servers]
+            dropped, reported = (sum(each, Counter()) for each in zip(*counts, strict=True))
+            status = admin.status(host.options)
+            shown = {"host": status.host.dropped, "remote": status.remote_dropped}
+            for tier, reasons in shown.items():
+                if sum(reasons.values()) < max(dropped[tier], reported[tier]):
+                    return f"{host} shows {shown}, but dropped {dropped} and reported {reported}"
+
+    soon(run, problem)
 
 
 @at_rest

@@ -6,6 +6,7 @@ a free one, and every address loopback. The engine gets the CPU platform.
 
 import re
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -71,7 +72,7 @@ class _Pod:
     def python_arguments(self, command):
         if command[0] in ("python", "python3"):
             return command[1:]
-        return [str(Path(self.engine.python).with_name(command[0])), *command[1:]]
+        return [str(self.commands / command[0]), *command[1:]]
 
     def launch(self):
         for container in self.spec["initContainers"]:
@@ -108,12 +109,16 @@ class _Pod:
 
 
 class SglangPod(_Pod, Server):
+    commands = Path(sys.executable).parent
+
     def _argv(self):
         argv = self.python_arguments(self.command)
         return [*argv[:2], *engines.SGLANG.cpu_arguments(argv[2:])]
 
 
 class VllmPod(_Pod, VllmServer):
+    commands = models.ROOT / ".venv-vllm/bin"  # An older release's environment has none.
+
     def _argv(self):
         argv = self.python_arguments(self.command)
         return [*argv[:2], *engines.VLLM.cpu_arguments(argv[2:])]
