@@ -58,7 +58,16 @@ def preemptions(server):
     return metric(server, "vllm:num_preemptions_total") if is_vllm else 0
 
 
-@on("vllm_tp1", "vllm_window", "vllm_mla", long=["vllm_tp2", "vllm_sync", "vllm_mamba"])
+OTHERS = ["mla", "tp2", "vllm_tp2", "vllm_mla"]
+
+
+@on(
+    "sliding_window",
+    "tp1",
+    "vllm_tp1",
+    "vllm_window",
+    long=[*OTHERS, "self_draft", "mamba", "vllm_sync", "vllm_mamba"],
+)
 def test_the_tail_is_a_hit_and_the_head_is_not(server, stalled):
     (ids, on_device), before = stalled(then="sound 0"), preemptions(server)
     reply = server.generate(ids)
@@ -73,7 +82,7 @@ def test_the_tail_is_a_hit_and_the_head_is_not(server, stalled):
     assert preemptions(server) == before and not reply.meta.get("num_retractions")
 
 
-@on("vllm_tp1", long=["vllm_window", "vllm_mla"])
+@on("tp1", "vllm_tp1", long=[*OTHERS, "sliding_window", "vllm_window"])
 def test_a_read_that_fails_is_only_more_computing(server, stalled):
     ids, on_device = stalled(then="failing 0")
     reply = server.generate(ids)
@@ -82,7 +91,7 @@ def test_a_read_that_fails_is_only_more_computing(server, stalled):
     assert (reply.cached_tokens, match["head_tokens"], match["miss"]) == (0, HEAD, "tier_error")
 
 
-@on("vllm_tp1", long=["vllm_window", "vllm_mla"])
+@on("tp1", "vllm_tp1", long=[*OTHERS, "sliding_window", "vllm_window"])
 def test_an_abort_in_mid_read_leaves_nothing_behind(server, stalled, tmp_path):
     ids, on_device = stalled(then="stalled 0")
     is_vllm = isinstance(server, VllmServer)

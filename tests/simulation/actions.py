@@ -112,6 +112,25 @@ def serve(run):
     _serve(run, _arrive(run))
 
 
+@action(10)
+def mix(run):
+    """A request computes its head while its tail is read. Half of them find nothing in RAM."""
+    rng, server = run.rng, run.rng.choice(run.fleet.servers)
+    prompt = Prompt(rng.choice(SALTS), rng.randrange(CONVERSATIONS), MOST_PAGES)
+    chunks = [(rng.randint(1, 5), rng.choice([0, 0, 0, 1, 9])) for _ in range(rng.randint(1, 3))]
+    if rng.random() < 0.5:
+        _empty(
+            run, server.host, rng.choice([["host"], ["host", "disk"]][: 1 + bool(run.fleet.remote)])
+        )
+    request = Request(f"r{next(run.numbers)}", server, prompt, State.RUNNING)
+    loaded, wrong, end = server.call("mix", request.rid, prompt, chunks, _PATIENCE_S)
+    run.note(f"{request.rid} at {server} has {prompt} in the chunks {chunks}, and loads {loaded}")
+    assert not wrong, f"the pages {wrong} were loaded with wrong bytes"
+    rules.check_tail(run, prompt, loaded, chunks)
+    run.model.store(request)
+    server.call("offload", request.rid, prompt, end)
+
+
 @action(12)
 def arrive(run):
     _arrive(run)

@@ -34,6 +34,11 @@ NAMESPACE = Namespace.of("simulated", {"weights": "first"})
 _PLACES = 8  # on the device, each for one prompt
 
 
+def _after(prompt, device, pages=None):
+    """What the device lacks of the prompt, or the first `pages` of that."""
+    return Prefix(keys_of(prompt.pages)[device:][:pages], {}, device * PAGE_SIZE)
+
+
 class Rank:
     """The device memory for some of the heads."""
 
@@ -100,10 +105,10 @@ class Engine:
 
     # A request's way
 
-    def arrive(self, rid, prompt, keep_s, kv_hints=None):
+    def arrive(self, rid, prompt, keep_s, kv_hints=None, may_mix=False):
         wishes = read_wishes({"ucm": {"keep_s": keep_s}}, prompt.salt, kv_hints)
         ticket = Ticket(rid=rid, prompt_tokens=prompt.length * PAGE_SIZE + 1, wishes=wishes)
-        self.tickets[rid] = ticket
+        self.tickets[rid], ticket.may_mix = ticket, may_mix
         if wishes.hints and wishes.hints.fetches:
             self.log.fetched[rid] = None
         self.requests.obey(ticket, {})
@@ -115,18 +120,51 @@ class Engine:
     def poll(self, rid):
         return self.requests.poll(self.tickets[rid]).name
 
-    def wait(self, rid, prompt, patience_s):
+    def wait(self, rid, prompt, patience_s, device=0):
         """Holds the request until its fetch has ended, or until another rank would give up."""
         ticket, give_up_at = self.tickets[rid], time.monotonic() + patience_s
         while True:
             if self.requests.hurry(ticket) is not Outcome.PENDING:
                 if not self.requests.wants_second_look(ticket):
                     return
-                self.requests.fetch(ticket, Prefix(keys_of(prompt.pages)))
+                self.requests.fetch(ticket, _after(prompt, device))
             elif time.monotonic() >= give_up_at:
                 return self.requests.settle(ticket, Outcome.GIVEN_UP)
             else:
                 time.sleep(0.001)
+
+    def mix(self, rid, prompt, chunks, patience_s):
+        """Computes a head while the tail is read, and loads that. The request then runs.
+
+        Each of `chunks` is a number of pages, and how many the device loses afterwards. Returns the
+        pages that it has loaded, those of them with wrong bytes, and where its last load ends.
+        """
+        self.arrive(rid, prompt, 0, may_mix=True)
+        ticket, requests, device, loaded, wrong = self.tickets[rid], self.requests, 0, [], set()
+
+        def take_hit():
+            hit = max(requests.lookup(ticket, _after(prompt, device)), default=0)
+            if pages := prompt.pages[device : device + hit]:
+                self.claims[rid] = requests.claim(ticket, _after(prompt, device, hit))
+                loaded.extend(pages)
+                wrong.update(self.load(rid, pages) or ())
+            return hit
+
+        for pages, lost in chunks:
+            requests.hurry(ticket)
+            requests.head_end(ticket, device * PAGE_SIZE)  # It may give the read up.
+            hit = take_hit()
+            end = min(device + hit + pages, prompt.length)
+            requests.took_head(ticket, device * PAGE_SIZE, hit * PAGE_SIZE, end * PAGE_SIZE)
+            self._store(ticket, prompt._replace(length=end), device + hit)
+            device = max(end - lost, 0)
+            requests.fetch(ticket, _after(prompt, device))
+        self.wait(rid, prompt, patience_s, device)
+        own, early, head = ticket.split(device * PAGE_SIZE)
+        assert own == 0 and 0 <= early <= len(loaded) * PAGE_SIZE and head >= 0
+        end = device + take_hit()
+        requests.finish(ticket)
+        return loaded, wrong, end
 
     def promise(self, rid, prompt):
         prefix = Prefix(keys_of(prompt.pages))
@@ -169,7 +207,10 @@ class Engine:
 
     def offload(self, rid, prompt, hit, is_wrong=False):
         """Computes the rest of the prompt and starts to store it. That ends the request."""
-        ticket, keys, pages = self.tickets.pop(rid), keys_of(prompt.pages), prompt.pages[hit:]
+        self._store(self.tickets.pop(rid), prompt, hit, is_wrong)
+
+    def _store(self, ticket, prompt, hit, is_wrong=False):
+        keys, pages = keys_of(prompt.pages), prompt.pages[hit:]
         slots, parent = self._slots(pages), keys[hit - 1] if hit else None
         rechecks = self.requests.take_rechecks() if len(self.caches) > 1 else ()
         for rank in self.ranks if pages else ():

@@ -44,6 +44,13 @@ def check_hit(run, prompt, hit):
     assert hit <= longest, f"{prompt} hits {hit} pages, but only {longest} may still be stored"
 
 
+def check_tail(run, prompt, loaded, chunks):
+    """A request whose device has lost a part of its head may load what it has stored itself."""
+    if not any(lost for _, lost in chunks):
+        gone = [page for page in loaded if page not in run.model.idle_s]
+        assert not gone, f"{prompt} hits the pages {gone}, which may no longer be stored"
+
+
 @after_each_step
 def only_requests_pin_pages_and_within_their_share(run):
     def problem():

@@ -92,6 +92,9 @@ class RequestHistory:
             notes.append("Its [CacheMatch] line is not in these logs.")
         elif reason := matches[0].get("miss"):
             total, *hits = (int(matches[0][name]) for name in _TOKEN_FIELDS)
+            if (head := matches[0].get("head_tokens", "")).isdecimal():
+                hits.append(int(head))
+                notes.append(f"{hits[-1]:,} stored tokens were computed while the rest was read.")
             notes.append(explain_miss(reason, total, sum(hits)))
         elif matches[0]["hit_external_tokens"] == "0":
             was_cut = any(event.kind == "CacheStage" for event in self.events)

@@ -23,6 +23,7 @@ from ucm.cache.base import Cache, Outcome, Prefix
 from ucm.config.settings import RECEIPT
 from ucm.integration.patching import Original
 from ucm.integration.sglang import legacy
+from ucm.integration.sglang.heads import Heads
 from ucm.integration.sglang.length_limit import LengthLimit
 from ucm.integration.sglang.offers import keys_up_to
 from ucm.integration.sglang.pools.base import PoolSet
@@ -61,6 +62,8 @@ class Admission:
         self._reports = reports
         self._requests: WeakValueDictionary[str, Any] = WeakValueDictionary()
         self._held: dict[str, Any] = {}  # oldest first
+        self._hurried: dict[str, Any] = {}  # those that the scheduler last had room for
+        self._heads = Heads(cache, vote.replica)
 
     # In the queue
 
@@ -74,6 +77,7 @@ class Admission:
         if self.vote.holds:
             if wrapper.load_mode == "prefetch":
                 ticket.prefetch = functools.partial(original, wrapper)
+            ticket.may_mix = not (ticket.prefetch or self._limit) and self._heads.suit(req)
             _probe(wrapper, req)
             self._ask(wrapper, req, self._cache.requests.arrive)
         if not ticket.is_held:
@@ -87,6 +91,32 @@ class Admission:
         if self._held:
             self._count(wrapper)
         self.vote.end_step()
+
+    def plan_prefill(self, original: Original, scheduler: Any, *args: Any, **named: Any) -> Any:
+        """Around the scheduler's pass over its queue."""
+        heads = self._heads
+        heads.begin_pass(scheduler)
+        if heads.running is not None:
+            if heads.running.inflight_steps:  # SGLang must not admit it again before that ends.
+                return None, named["running_batch"]
+            req = heads.requeue(scheduler)
+            named["running_batch"].batch_is_full = False
+            _probe(scheduler.tree_cache.linker, req)
+            self._ask(scheduler.tree_cache.linker, req, self._cache.requests.fetch)
+            self._hurried = {req.rid: req} | self._hurried
+        if self._hurried:
+            hurried, self._hurried = self._hurried, {}
+            heads.choose(scheduler, (req for rid, req in hurried.items() if rid in self._held))
+        return original(scheduler, *args, **named)
+
+    def add(self, original: Original, adder: Any, req: Any, *args: Any, **named: Any) -> Any:
+        """Around the attempt to add a matched request to the batch."""
+        if req is not self._heads.chosen and not ticket_of(req).head_end:
+            return original(adder, req, *args, **named)
+        result = self._heads.add(original, adder, req, *args, **named)
+        if req is self._heads.running:
+            self._held.pop(req.rid, None)
+        return result
 
     def preempt(self, original: Original, adder: Any, req: Any, *args: Any, **kwargs: Any) -> Any:
         """SGLang preempts before it asks `may_admit`, and would do so again at every step."""
@@ -104,7 +134,9 @@ class Admission:
             self._look_again(tree.linker, req)
         if ticket.is_held:
             self._hurry(tree.linker, req)
-        if ticket.is_held or not original(tree, request):
+        if not ticket.is_held and req is self._heads.chosen:
+            self._heads.chosen = None  # Its read has ended meanwhile.
+        if (ticket.is_held and req is not self._heads.chosen) or not original(tree, request):
             return False
         ticket.state = State.CLEARED
         return True
@@ -119,7 +151,7 @@ class Admission:
 
     def release(self, rid: str) -> None:
         """The request has been given its load, will get none, or has ended."""
-        if (req := self._requests.get(rid)) is None:
+        if (req := self._requests.get(rid)) is None or rid == self._heads.moving:
             return
         ticket = ticket_of(req)
         if self._held.pop(rid, None) is not None:
@@ -141,6 +173,8 @@ class Admission:
         result = original(req, tree_cache, *args, **kw)
         ticket_of(req).state = State.MATCHED
         wrapper = tree_cache.linker
+        if req is self._heads.chosen and self._heads.fits(req, tree_cache):
+            return result
         self._resume_points.place_branch_point(wrapper, req)
         if RECEIPT in req.rid:
             attach_receipt(self._cache, self._pools, wrapper, req)
@@ -237,6 +271,7 @@ class Admission:
         """The scheduler would admit this held request now."""
         ticket = ticket_of(req)
         if ticket.prefetch is None:
+            self._hurried[req.rid] = req
             if ticket.state is State.UNVOTED and self.vote.counts_any_time:
                 self._count(wrapper)
             if ticket.is_held and self.vote.hurry(ticket):

@@ -190,6 +190,14 @@ _SINCE_1_0 = (
     _linked(f"{_WRAPPER}._start_prefetch_load", "self request state pages restorable submit",
             "start_prefetch"),
 
+    # Computing its head meanwhile
+    _linked(f"{_SCHEDULER}._get_new_batch_prefill_raw",
+            "self prefill_delayer_single_pass running_batch", "admission.plan_prefill"),
+    _linked(f"{_ADDER}.add_one_req", "self req", "admission.add"),
+    Patch(f"{_SRT}.managers.scheduler_components.request_list:move", "items dst at"),
+    Patch(f"{_REQ}.reset_for_retract", "self"),
+    Patch(f"{_REQ}.inflight_steps"),
+
     # Pipelines
     _linked(f"{_SCHEDULER}._can_chunk_before_verdict", "self req", "admission.can_chunk"),
     Patch(f"{_TREE}._pp_sync", "self data tag"),

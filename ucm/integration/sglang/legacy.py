@@ -45,7 +45,7 @@ class BlockingVote(Vote):
         ticket.fetched_pages = 0
         matched = original(wrapper, key, req, result)
         marker = wrapper.hit_markers.get(req.rid)
-        if self._replica.is_alone:
+        if self.replica.is_alone:
             return matched
         is_short = ticket.fetched_pages > (len(marker.tail_hashes) if marker else 0)
         if is_short and self._cache.requests.poll(ticket) is Outcome.WHOLE:
@@ -67,7 +67,7 @@ class BlockingVote(Vote):
         if len(wrapper._components) == 1:
             return True
         found = wrapper.cache_linker.lookup(rid, lookup_transfers(wrapper, keys))
-        return self._replica.all_true([len(keys) in found])[0]
+        return self.replica.all_true([len(keys) in found])[0]
 
 
 def request_id(request: Any) -> str:

@@ -41,7 +41,7 @@ class Vote:
 
     def __init__(self, cache: Cache, replica: Replica) -> None:
         self._cache = cache
-        self._replica = replica
+        self.replica = replica
 
     def ask(self, wrapper: Any, req: Any, prefix: Prefix) -> bool:
         """Every rank has begun to fetch `prefix`. Returns whether the request must be held."""
@@ -86,9 +86,9 @@ class AllReduceVote(Vote):
     def count(self, wrapper: Any, held: Sequence[Any]) -> list[bool]:
         requests, tickets = self._cache.requests, [ticket_of(req) for req in held]
         if reading := [ticket for ticket in tickets if requests.poll(ticket) is Outcome.PENDING]:
-            requests.give_way(reading, may_wait=not self._replica.paces_others)
+            requests.give_way(reading, may_wait=not self.replica.paces_others)
         ours = [requests.poll(ticket) for ticket in tickets]
-        agreed = self._replica.minimum(ours)
+        agreed = self.replica.minimum(ours)
         for ticket, our_outcome, outcome in zip(tickets, ours, agreed, strict=True):
             if outcome != our_outcome:
                 requests.settle(ticket, Outcome(outcome))
