@@ -102,10 +102,11 @@ void Policy::remove(uint32_t id, uint64_t key_hash, bool remember) {
 }
 
 // Each turn of a loop moves a page out of the way until its next use, or returns.
-uint32_t Policy::victim(uint32_t size_class, const std::function<bool(uint32_t)>& evictable) {
+uint32_t Policy::victim(uint32_t size_class, const std::function<bool(uint32_t)>& evictable,
+                        uint32_t most_steps) {
   if (const uint32_t id = retry_refused(size_class, evictable); id != kNone) return id;
-  for (uint32_t id; (id = lowest_ranked(size_class)) != kNone;) {
-    if (evictable(id)) return id;
+  for (uint32_t id; (id = lowest_ranked(size_class, most_steps)) != kNone;) {
+    if (id == kUnfinished || evictable(id)) return id;
     unlink(id);
     nodes_[id].place = Place::kRefused;
     push_newest(id);
@@ -246,7 +247,7 @@ void Policy::disown_children(uint32_t id) {
 
 // The childless page of the lowest rank, and the oldest of those. A rank may rise with age before
 // it falls, so that page is at one end of a queue. Pages with children that rank lower get parked.
-uint32_t Policy::lowest_ranked(uint32_t size_class) {
+uint32_t Policy::lowest_ranked(uint32_t size_class, uint32_t& steps_left) {
   const Model& learned = model(size_class);
   const List* queues = state_->classes[size_class].queues;
   constexpr uint64_t kNoPage = ~0ull;
@@ -270,6 +271,7 @@ uint32_t Policy::lowest_ranked(uint32_t size_class) {
     }
     if (!first) return kNone;
     do {
+      if (steps_left-- == 0) return kUnfinished;
       const uint32_t id = *first;
       if (!nodes_[id].children) return id;
       unlink(id);

@@ -22,7 +22,7 @@ class PaceRecords;
 
 class Policy {
  public:
-  static constexpr uint32_t kNone = 0xFFFFFFFFu;
+  static constexpr uint32_t kNone = 0xFFFFFFFFu, kUnfinished = kNone - 1;
   static constexpr uint32_t kClasses = 64;
 
   // Bytes of state for `entries` ids, history included: a constant plus at most 63 an id.
@@ -65,7 +65,9 @@ class Policy {
   // The page of that class to evict next among those that `evictable` accepts, or kNone. A page
   // with a resident child is never chosen. Removes nothing. The victim may be a young page, so its
   // age says nothing about how long the class keeps others.
-  uint32_t victim(uint32_t size_class, const std::function<bool(uint32_t)>& evictable);
+  // After passing over `most_steps` pages it returns kUnfinished, and the next call goes on there.
+  uint32_t victim(uint32_t size_class, const std::function<bool(uint32_t)>& evictable,
+                  uint32_t most_steps = kNone);
 
   // How often the page has returned, remembered lives included; 0 for one seen once. Saturates.
   uint32_t uses(uint32_t id) const;
@@ -102,7 +104,7 @@ class Policy {
   void link_parent(uint32_t id, uint32_t parent);
   void end_tip(uint32_t id);
   void disown_children(uint32_t id);
-  uint32_t lowest_ranked(uint32_t size_class);
+  uint32_t lowest_ranked(uint32_t size_class, uint32_t& steps_left);
   uint32_t retry_refused(uint32_t size_class, const std::function<bool(uint32_t)>& evictable);
 
   // newcomers.cpp

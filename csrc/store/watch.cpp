@@ -53,7 +53,7 @@ void Watch::collect(Table& table) {
   const Header& header = table.header;
   const uint64_t count = header.leaver_count;
   if (count - leavers_seen_ > kLeavers) {
-    unchecked_ = marks_.size();
+    unchecked_ = size_ > 0 ? marks_.size() : 0;
   } else {
     for (uint64_t at = leavers_seen_; at < count; ++at) check(table, header.leavers[at % kLeavers]);
   }

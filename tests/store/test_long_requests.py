@@ -2,9 +2,12 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+
 from tests.support.stores import MIB, chain, eventually, in_ram, put
-from ucm.store import Label, Need, PageFormat, admin, now
+from ucm.store import Label, Need, PageFormat, Tier, admin, now
 from ucm.store.labels import tenant_of
+from ucm.store.watch import Arrived, Watch
 
 SMALL = PageFormat("kv", 16)
 ALICE, KEYS = tenant_of("alice"), chain("long", 16_384)
@@ -44,3 +47,11 @@ def test_a_read_that_is_given_up_while_it_makes_room_leaves_nothing_pinned(open_
             while not store.stats()["host"].pages:
                 pass
         eventually(lambda: store.stats()["host"].pinned_pages == 0)
+
+
+def test_a_new_watch_on_a_large_tier_reports_pages_at_its_first_look(open_store):
+    store = open_store([SMALL], disks=(), host_size=96 * MIB)
+    shelf, watch = store.shelf("model", SMALL), Watch(store)
+    assert put(shelf, KEYS) and put(shelf, last := chain("last", 3))
+    watch.expect(shelf, last, np.arange(1, 4, dtype=np.uint64), None)
+    assert watch.changes() == [Arrived(Tier.HOST, None, 0, 3)]

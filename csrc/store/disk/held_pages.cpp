@@ -1,11 +1,16 @@
 #include "store/disk/held_pages.h"
 
+#include <sys/mman.h>
+
 namespace ucm {
 
 HeldPages::HeldPages(Table& table)
     : table_(table),
       memory_(-1, table.geometry.entries * sizeof(Node)),
-      nodes_(reinterpret_cast<Node*>(memory_.data())) {}
+      nodes_(reinterpret_cast<Node*>(memory_.data())) {
+  // It is first touched with the index's lock, and a huge page can take milliseconds to get.
+  ::madvise(memory_.data(), memory_.size(), MADV_NOHUGEPAGE);
+}
 
 bool HeldPages::has_room_for(uint64_t bytes) const {
   return table_.total(&Load::held_bytes) + bytes <= table_.header.data_bytes / 2;

@@ -5,10 +5,18 @@
 
 namespace ucm {
 
+// The search for a victim may have to pass over a whole prefix, to reach its tail.
+constexpr uint32_t kMostSteps = 4096;
+
 bool Room::make(Table& table, Patience patience, const std::function<void(Room&)>& attempt) {
   const int64_t deadline = now_ns() + patience.ns;
   for (Room room(table);;) {
-    if (room.lock_.emplace(table, patience)) attempt(room);
+    room.lock_.emplace(table, patience);
+    while (room.lock().goes_on(room.is_unfinished_ ? kMostSteps : 0)) {
+      room.is_unfinished_ = false;
+      attempt(room);
+      if (!room.is_unfinished_) break;
+    }
     if (!room.lock()) return false;
     room.lock_.reset();
     const auto request = std::exchange(room.request_, std::nullopt);
@@ -49,7 +57,9 @@ InsertResult Room::find_slot(const Newcomer& page, const Policy::Offer& offer) {
   if (header_.dead_slabs > 0) return {};
   Policy& policy = table_.policy;
   uint32_t victim = policy.victim(
-      offer.size_class, [&](uint32_t id) { return is_evictable(id) && !awaits_parts(id); });
+      offer.size_class, [&](uint32_t id) { return is_evictable(id) && !awaits_parts(id); },
+      kMostSteps);
+  if ((is_unfinished_ = victim == Policy::kUnfinished)) return {};
   if (victim == kNone)
     victim = policy.victim(offer.size_class, [&](uint32_t id) { return is_evictable(id); });
   if (ask_for_slab(offer.size_class, victim) || victim == kNone) return {};

@@ -25,7 +25,8 @@ struct InsertResult {
 class Room {
  public:
   // Calls `attempt` with the lock. If an insert in it fails for want of another size class's slab,
-  // this frees one and calls it again. False if the lock stays taken.
+  // this frees one and calls it again, as it does if the search for a victim takes long. False if
+  // the lock stays taken.
   static bool make(Table& table, Patience patience, const std::function<void(Room&)>& attempt);
   InsertResult insert(const Newcomer& page);
   Table::Lock& lock() { return *lock_; }
@@ -52,7 +53,7 @@ class Room {
   Table& table_;
   Header& header_ = table_.header;
   std::optional<Table::Lock> lock_;
-  bool may_ask_ = true;
+  bool may_ask_ = true, is_unfinished_ = false;
   std::optional<Request> request_;
 };
 
