@@ -184,6 +184,10 @@ class Requests(Protocol):
 
     # What the store holds
 
+    def may_read(self, keys: Sequence[Any]) -> bool:
+        """If not, no fetch of any of these pages would have anything to read."""
+        return False
+
     def stored_pages(self, keys: Sequence[Any]) -> int:
         """For how many pages the local tiers hold full-attention KV, whatever else they lack."""
         return 0

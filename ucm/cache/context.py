@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -68,6 +69,14 @@ class Shelves:
             }
             self._bound_to = namespace
         return self._shelves
+
+    def may_read(self, keys: Sequence[Any]) -> bool:
+        """Whether a lower tier may have any of these pages that RAM lacks."""
+        for shelf in self.by_pool().values():
+            tiers = shelf.locate(keys).tobytes()
+            if Tier.DISK in tiers or (self.store.remote and Tier.ABSENT in tiers):
+                return True
+        return False
 
     def needs(self, prefix: Prefix) -> list[Need]:
         """What the prefix needs of each pool. It is empty while caching is suspended."""

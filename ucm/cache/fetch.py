@@ -145,6 +145,9 @@ class Fetches:
         """A hit in RAM or a miss ends at once, and pins nothing."""
         if (fetch := self._fetches.get(ticket)) is not None and fetch.covers(prefix):
             return
+        if fetch is None and not self._shelves.may_read(prefix.keys):
+            ticket.outcome, ticket.stage_ms = Outcome.WHOLE, 0.0
+            return
         if (fetch := self._create(ticket, prefix)) is None:
             return
         if len(self._in_state[State.QUEUED]) == 1 and self._budget.hold(ticket, fetch.pages):

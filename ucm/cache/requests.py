@@ -190,6 +190,10 @@ class CachedRequests:
         self._pins.release(ticket)
         return self._fetches.run(ticket, prefix)
 
+    @contained("a lookup", True)
+    def may_read(self, keys: Sequence[Any]) -> bool:
+        return self._shelves.may_read(keys)
+
     @contained("a lookup", 0)
     def stored_pages(self, keys: Sequence[Any]) -> int:
         chained = (shelf for shelf in self._shelves.by_pool().values() if shelf.format.chained)

@@ -103,8 +103,10 @@ class Scheduler:
             self.cache.requests.obey(ticket, self._needs.missing(ticket).windows)
             self.hosts.obey(ticket)
         if _wants_hit(ticket) and self.cache.requests.has_lower_tiers:
-            ticket.device_tokens = compat.device_hit_tokens(self._manager, request)
-            prefix = self._needs.missing(ticket)
+            prefix = Prefix(())
+            if self.cache.requests.may_read(ticket.keys()):  # vLLM's own lookup takes far longer.
+                ticket.device_tokens = compat.device_hit_tokens(self._manager, request)
+                prefix = self._needs.missing(ticket)
             self.cache.requests.arrive(ticket, prefix)
             self.hosts.fetch(ticket, prefix)
 
