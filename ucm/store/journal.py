@@ -3,6 +3,10 @@
 The RAM tier, each SSD folder and the remote hold a copy, and copies merge in any order. A tier
 applies an entry once, by erasing every page that it then holds of that owner. So no clock decides
 about a local page. An object in the remote carries a birth, which `Journal.birth` explains.
+
+A tier cannot spare the pages that it stored before it heard of an entry, however old the entry
+seems. Its time may come from a slow clock. It also joins the tenant's salt, on which all hosts must
+agree, so no request would find those pages again.
 """
 
 from __future__ import annotations
