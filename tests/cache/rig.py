@@ -22,10 +22,10 @@ def new_keys(pages):
     return [uuid.uuid4().hex for _ in range(pages)]
 
 
-def new_ticket(keys, salt=None, wishes=None, **fields):
+def new_ticket(keys, salt=None, wishes=None, rid="r", **fields):
     """For a prompt of these pages and one more token."""
     wishes = read_wishes({"ucm": wishes}, salt)
-    return Ticket(rid="r", prompt_tokens=len(keys) * PAGE_SIZE + 1, wishes=wishes, **fields)
+    return Ticket(rid=rid, prompt_tokens=len(keys) * PAGE_SIZE + 1, wishes=wishes, **fields)
 
 
 class Log(Events):

@@ -16,7 +16,9 @@ from enum import Enum, auto
 from ucm.cache.context import Context
 from ucm.cache.payoff import Crowd, Payoff, Wait
 from ucm.cache.pins import Budget
+from ucm.cache.rates import GRACE_S
 from ucm.cache.tickets import Prefix, Ticket
+from ucm.config.settings import RECEIPT
 from ucm.store import Leg, Outcome, Query, Staging, Store, Tier, now
 from ucm.store.tiers import reason_of
 
@@ -91,6 +93,13 @@ class Fetch:
             start = max(start, reads[0].gap.start)  # Without windows a hit can end anywhere.
         return Wait(reads, start, first + (self.pages if found is None else found), crowd, at)
 
+    @property
+    def is_unanswered(self) -> bool:
+        """Whether the remote has not said what it has, and is overdue with that."""
+        waited_s = time.monotonic() - self.started_at
+        usual_s = 2 * self._payoff.remote.answer_s + GRACE_S
+        return self.staging.found_pages is None and waited_s > usual_s
+
     def covers(self, prefix: Prefix) -> bool:
         """Whether fetching `prefix` anew would gain nothing."""
         ours = self.prefix
@@ -124,6 +133,11 @@ class Fetch:
             is_shared = any(other.key == leg.key for other in tier.reads)
             if transfer.outcome in (Outcome.WHOLE, Outcome.TIMEOUT) and not is_shared:
                 tier.delivered(leg.arrived, leg.started_at, leg.ended_at, is_late and leg.left > 0)
+
+
+def _is_patient(ticket: Ticket) -> bool:
+    """A receipt is to show what the tiers hold, however slow they are."""
+    return RECEIPT in ticket.rid
 
 
 class Fetches:
@@ -248,6 +262,8 @@ class Fetches:
             ticket.outcome = Outcome.WHOLE
         if (fetch := self._fetches.pop(ticket, None)) is not None:
             del self._in_state[fetch.state][fetch]
+            if fetch.state is State.READING and fetch.staging.skipped and fetch.is_unanswered:
+                self._log_silence(fetch, Outcome.SLOWER)  # A head has taken the answer's place.
             self._budget.release(ticket)
             if fetch is not self._probe:
                 fetch.release()
@@ -268,6 +284,7 @@ class Fetches:
         earlier = ticket.earlier_keys(start) if remote and remote.url.object_bytes else ()
         # A tail is of no use unless RAM has room for all of it.
         from_back = ticket.may_mix and self.is_auto and len(prefix.keys) <= self._shelves.host_pages
+        from_back &= not _is_patient(ticket)
         return Query(prefix.keys, needs, label, start, earlier, from_back)
 
     def _create(self, ticket: Ticket, prefix: Prefix) -> Fetch | None:
@@ -327,7 +344,11 @@ class Fetches:
             wait = fetch.wait(crowd(), at)
             if self._payoff.is_overdue(wait, waited_s, timeout_s):
                 self._give_up(fetch, Outcome.TIMEOUT)
-            elif not fetch.query.from_back and not self._payoff.is_worth_waiting(wait):
+            elif not (
+                fetch.query.from_back
+                or _is_patient(fetch.ticket)
+                or self._payoff.is_worth_waiting(wait)
+            ):
                 self._decline(fetch, wait)
 
     def _decline(self, fetch: Fetch, wait: Wait) -> None:
@@ -365,8 +386,17 @@ class Fetches:
         self._enter(fetch, State.ENDED, outcome)
         self._budget.hold(ticket, staged, force=True)
         ticket.stage_ms = staging.elapsed_ms or (time.monotonic() - fetch.started_at) * 1e3
-        reason = reason_of(outcome) if staged < wanted else ""
-        self._events.staged(ticket.rid, wanted, staged, reason, ticket.stage_ms)
+        if staging.found_pages is None and (outcome is Outcome.TIMEOUT or fetch.is_unanswered):
+            self._log_silence(fetch, outcome)
+        else:
+            reason = reason_of(outcome) if staged < wanted else ""
+            self._events.staged(ticket.rid, wanted, staged, reason, ticket.stage_ms)
+
+    def _log_silence(self, fetch: Fetch, outcome: Outcome) -> None:
+        """The remote may have every page that it was asked for."""
+        staging, waited_ms = fetch.staging, (time.monotonic() - fetch.started_at) * 1e3
+        staged = max(staging.staged_pages - staging.skipped, staging.ram_pages)
+        self._events.staged(fetch.ticket.rid, fetch.pages, staged, reason_of(outcome), waited_ms)
 
     def _sweep(self) -> None:
         self._swept_at = at = now()

@@ -167,15 +167,14 @@ class RemoteTransfer:
             if again:
                 self._readers.run(self._read_next)
 
-    def _read_one(self) -> bool:
-        """Returns whether there may be more to read."""
+    def _read_one(self) -> None:
         with self._turn:
             is_fresh = bool(self._batches) and not self._failure
             if self._abandoned or not (is_fresh or self._shared):
-                return False
+                return
             batch = (self._batches if is_fresh else self._shared).popleft()
             if batch.end <= self._skipped:
-                return True
+                return
             batch = batch._replace(start=max(batch.start, self._skipped))
             parent = self._keys[batch.start - 1] if batch.start else None
             keys, label = self._keys[batch.start : batch.end], self._query.label
@@ -184,8 +183,6 @@ class RemoteTransfer:
             self._read(batch, reservation, is_fresh)
         except RemoteError:
             self._fail(Outcome.IO_ERROR)
-            return False
-        return bool(self._batches or self._shared)
 
     def _read(self, batch: _Batch, reservation: Reservation, is_fresh: bool) -> None:
         try:
