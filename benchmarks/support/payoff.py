@@ -56,10 +56,8 @@ class SlowedServer:
         self._reopen("always")
         for ids in self._prompts:
             server.generate(ids, 1)
-        server.flush()
-        reply = server.generate(self._prompts[0], 1)
-        [load] = server.log.wait("CacheLoad", kind="load_completed", request_id=reply.rid)
-        self._prefix_bytes = load["bytes"]
+        page_bytes = server.log.events("CacheConfig")[-1]["page_bytes"]
+        self._prefix_bytes = PREFIX_TOKENS // PAGE_SIZE * page_bytes
         server.inject(SETTLE[type(server)])
         self.use("never", 0)
         self.recompute_s = statistics.median(self.first_token_s() for _ in range(5))

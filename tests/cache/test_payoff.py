@@ -162,6 +162,14 @@ def test_one_wrongly_timed_step_cannot_pull_the_prefill_rate_far(size, factor):
         assert rate_after(steps) == pytest.approx(1, rel=0.2)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_the_short_steps_after_hits_do_not_outvote_the_one_long_step(seed):
+    noise, sizes = random.Random(seed), [(8192, 0), (3, 8192), (20, 8192), (60, 30_000), (6, 0)]
+    steps = [(*size, noise.uniform(0.9, 1.1)) for size in sizes]
+    for count in range(2, len(steps) + 1):
+        assert 0.7 < rate_after(steps[:count]) < 1.8
+
+
 def test_sizes_that_no_longer_occur_give_way_to_a_new_prefill_rate():
     earlier = [(4**power, before, 1) for power in range(2, 8) for before in (0, 8192, 40_000)]
     slower = [(tokens, before, 2) for tokens, before, _ in USUAL_STEPS[2:]]

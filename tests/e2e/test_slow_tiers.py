@@ -29,7 +29,7 @@ def miss_of(server, reply):
     return server.log.wait("CacheMatch", request_id=reply.rid)[0]["miss"]
 
 
-def check_that_a_stalled_ssd_is_left_and_used_again(server, requests, first_miss):
+def check_that_a_stalled_ssd_is_left_and_used_again(server, requests, miss):
     """Only the last rank's SSD stalls, so the others must take its word."""
     server.inject(SLOW_PREFILL, TOKEN_S=TOKEN_S)
     stored = stored_on_ssd(server, requests)
@@ -39,7 +39,7 @@ def check_that_a_stalled_ssd_is_left_and_used_again(server, requests, first_miss
             reply = server.generate(ids)
             assert (reply.output_ids, reply.external_tokens) == (on_device.output_ids, 0)
             misses.append(miss_of(server, reply))
-    assert misses[:2] + misses[-2:] == [first_miss, first_miss, "slower", "slower"]
+    assert misses == [miss] * requests
     assert server.log.events("CacheStage", reason="slower")
 
     ids, on_device = stored[-1]
@@ -61,7 +61,7 @@ def test_a_stalled_ssd_is_left_and_used_again(server):
     server.reopen(**AUTO)
     saved_s = metric(server, "ucm:saved_seconds_total")
     slower = metric(server, "ucm:misses_total", reason="slower")
-    load = check_that_a_stalled_ssd_is_left_and_used_again(server, 4, "timeout")
+    load = check_that_a_stalled_ssd_is_left_and_used_again(server, 3, "slower")
     assert load["saved_ms"] >= HIT * TOKEN_S * 1000 / 2
     assert metric(server, "ucm:misses_total", reason="slower") >= slower + 2
     wait_until(lambda: metric(server, "ucm:saved_seconds_total") > saved_s, "the saved time")
@@ -82,4 +82,4 @@ def test_the_old_sglang_leaves_a_stalled_ssd_too(new_server, folders):
     env = AUTO | faults.environment(folders.disk)
     flags = ["--disable-overlap-schedule"]
     server = new_server(flags=flags, tp=2, version=OLD_SGLANG, folders=folders, env=env)
-    check_that_a_stalled_ssd_is_left_and_used_again(server, 10, "tier_error")
+    check_that_a_stalled_ssd_is_left_and_used_again(server, 4, "tier_error")

@@ -33,6 +33,7 @@ from ucm.store import Tier
 # An overdue read is given up after PATIENCE times the time that it would save, plus SLACK_S.
 PATIENCE, SLACK_S = 1.5, 0.1
 # Beside a read that takes less than this share of a prefill's time, a head would gain too little.
+# The share doubles while the tier reads for other requests too, which the head might delay.
 FAST_SHARE = 1 / 5
 # A decoding request counts for less than a waiting one, since it has had its first token. The
 # other two numbers limit how many requests count, and so how long one may wait for their sake.
@@ -125,7 +126,8 @@ class Payoff:
             end = wait.start + math.ceil(TELLING_TOKENS / self.page_size)
             is_due = is_first and wait_s > SLACK_S and not crowd.weight and end < gap.stop
             return end if is_due else 0
-        if crowd.ready or alone_s < (FAST_SHARE + crowd.weight) * self._prefill_s(gap[0], gap.stop):
+        share = FAST_SHARE * min(len(tier.reads), 2) + crowd.weight
+        if crowd.ready or alone_s < share * self._prefill_s(gap[0], gap.stop):
             return 0 if self.is_worth_waiting(wait) else gap.stop
         spare_s = wait_s - ahead_s - self._backlog_s(wait.now) - self.prefill.step_s
         page_s = alone_s / len(gap)

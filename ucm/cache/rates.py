@@ -82,7 +82,10 @@ class PrefillRate:
         tokens, pairs, seconds, numbers = np.array([*map(_median, self._steps.values())]).T
         terms = np.stack([tokens, pairs, np.ones_like(tokens)], axis=1)
         freshness = np.maximum(0.5 ** ((self._count - numbers) / _HALF_LIFE_STEPS), _OLD_WEIGHT)
-        expected = tokens * np.quantile(seconds / tokens, 0.25)
+        least_s = seconds.min()  # Most of a short step is not for its tokens.
+        expected = least_s + tokens * np.quantile(
+            (seconds - least_s) / tokens, 0.25, method="lower"
+        )
         for _ in range(_ROUNDS):
             weights = freshness * seconds / np.maximum(seconds, expected) ** 2
             times = _solve(terms * weights[:, None], seconds * weights)

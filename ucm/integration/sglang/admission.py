@@ -92,22 +92,24 @@ class Admission:
             self._count(wrapper)
         self.vote.end_step()
 
-    def plan_prefill(self, original: Original, scheduler: Any, *args: Any, **named: Any) -> Any:
+    def plan_prefill(
+        self, original: Original, scheduler: Any, *, running_batch: Any, **named: Any
+    ) -> Any:
         """Around the scheduler's pass over its queue."""
         heads = self._heads
         heads.begin_pass(scheduler)
         if heads.running is not None:
             if heads.running.inflight_steps:  # SGLang must not admit it again before that ends.
-                return None, named["running_batch"]
+                return None, running_batch
             req = heads.requeue(scheduler)
-            named["running_batch"].batch_is_full = False
+            running_batch.batch_is_full = False
             _probe(scheduler.tree_cache.linker, req)
             self._ask(scheduler.tree_cache.linker, req, self._cache.requests.fetch)
             self._hurried = {req.rid: req} | self._hurried
         if self._hurried:
             hurried, self._hurried = self._hurried, {}
             heads.choose(scheduler, (req for rid, req in hurried.items() if rid in self._held))
-        return original(scheduler, *args, **named)
+        return original(scheduler, running_batch=running_batch, **named)
 
     def add(self, original: Original, adder: Any, req: Any, *args: Any, **named: Any) -> Any:
         """Around the attempt to add a matched request to the batch."""
