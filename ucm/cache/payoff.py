@@ -132,13 +132,14 @@ class Payoff:
         spare_s = wait_s - ahead_s - self._backlog_s(wait.now) - self.prefill.step_s
         page_s = alone_s / len(gap)
 
-        def overshoots(page: int) -> bool:
-            """Each page of the head takes the GPU's time, and brings the end of the read nearer."""
-            return self._prefill_s(wait.start, page + 1) + (page + 1 - gap.start) * page_s > spare_s
+        def is_read_sooner(page: int) -> bool:
+            return self._prefill_s(wait.start, page + 1) > spare_s - (page - gap.start) * page_s
 
-        end = gap.start + bisect.bisect(gap, False, key=overshoots)
-        gain_s = (end - gap.start) * page_s if end < gap.stop else spare_s
-        return end if gain_s >= GRACE_S else 0
+        end = gap.start + bisect.bisect(gap, False, key=is_read_sooner)
+        gain_s = spare_s - self._prefill_s(wait.start, end)
+        if end < gap.stop:
+            gain_s = min(gain_s, (end - gap.start) * page_s)
+        return end if end > gap.start and gain_s >= GRACE_S else 0
 
     def is_worth_a_step(self, first: int, end: int) -> bool:
         """Whether these pages are worth interrupting a prefill for."""

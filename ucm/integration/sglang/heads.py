@@ -85,6 +85,8 @@ class Heads:
         if ticket.head_end and not req.retracted_stain:
             _count_hit(adder, req, ticket, device_tokens)
         if is_head:
+            if adder.tree_cache.supports_mamba():  # The tree takes a state only at a branch.
+                req.mamba_branching_seqlen = req.extend_end
             self.running, end = req, max(req.extend_end - _lag(adder.tree_cache), req.prefix_len)
             self._cache.requests.took_head(
                 ticket, device_tokens, req.prefix_len - device_tokens, end
