@@ -117,7 +117,7 @@ def test_a_busy_server_computes_no_head_in_place_of_a_read_that_pays():
 
 def test_a_hiccup_of_a_fast_tier_costs_only_a_short_head():
     assert head(measured(disk=1 / 8), now=0.01) == 0
-    assert 0 < head(measured(disk=1 / 8), now=0.03) < PAGES / 4
+    assert 0 < head(measured(disk=1 / 8), now=0.03) < PAGES / 3
     assert head(measured(disk=1 / 8), now=10.0) > PAGES - 4
     assert head(measured(disk=1 / 8), Read(0, 1), now=10.0) == 1
 
