@@ -33,7 +33,9 @@ def test_a_read_that_is_given_up_goes_on_to_tell_that_its_tier_has_recovered(rig
         ticket = rig.arrive(keys)
         assert requests.hurry(ticket) is Outcome.GIVEN_UP
         requests.finish(ticket)
-    wait_until(lambda: requests.step() or requests.payoff.disk.page_s < PREFILL_S, "the probe")
+        assert requests.needs_steps()
+    wait_until(lambda: requests.step() or not requests.needs_steps(), "the probe")
+    assert requests.payoff.disk.page_s < PREFILL_S
     wait_until(lambda: requests.step() or rig.pinned_pages == 0, "its pins to go")
     rig.empty_ram()
     assert rig.admit(hurried(rig, rig.arrive(keys)), keys) == (PAGES, "complete")

@@ -235,6 +235,10 @@ class Requests(Protocol):
         """Call it once in each scheduler step, but never between a lookup and its claim."""
         return None
 
+    def needs_steps(self) -> bool:
+        """Whether to go on calling `step` without any request. A read then still has pins."""
+        return False
+
     def count_batch(self) -> None:
         """A batch has been scheduled."""
         return None

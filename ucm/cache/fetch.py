@@ -155,6 +155,10 @@ class Fetches:
         self._swept_at = self._surveyed_at = self._next_probe_at = 0.0
         self._probe: Fetch | None = None
 
+    @property
+    def is_probing(self) -> bool:
+        return self._probe is not None
+
     def begin(self, ticket: Ticket, prefix: Prefix) -> None:
         """A hit in RAM or a miss ends at once, and pins nothing."""
         if (fetch := self._fetches.get(ticket)) is not None and fetch.covers(prefix):

@@ -240,6 +240,9 @@ class CachedRequests:
             report_fault("staging", error)
             self._drop_fetches()
 
+    def needs_steps(self) -> bool:
+        return self._fetches.is_probing
+
     def count_batch(self) -> None:
         self._batches += 1
 

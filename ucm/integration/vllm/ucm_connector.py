@@ -130,8 +130,9 @@ class UCMConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     request_finished = request_finished_all_groups  # beside a connector that knows only one group
 
     def has_pending_push_work(self) -> bool:
-        scheduler = self.ucm_scheduler
-        return scheduler is not None and (scheduler.has_copies or scheduler.hosts.has_orders)
+        if (ours := self.ucm_scheduler) is None:
+            return False
+        return ours.has_copies or ours.hosts.has_orders or ours.cache.requests.needs_steps()
 
     def has_pending_block_frees(self) -> bool:
         return self.ucm_scheduler is not None and self.ucm_scheduler.saves.will_free_blocks

@@ -6,8 +6,8 @@ import pytest
 
 from tests.support.remotes import with_remotes
 from tests.support.remotes.hosts import held_pages, publish, record_calls, stage_all
-from tests.support.stores import FORMAT, MIB, chain, put, restore
-from ucm.store import Need, PageFormat, TierCounts
+from tests.support.stores import FORMAT, MIB, assert_content, chain, put, restore
+from ucm.store import Label, Need, PageFormat, Query, TierCounts
 
 
 def test_hosts_at_different_tp_sizes_share_pages(remote, new_host):
@@ -27,6 +27,19 @@ def test_hosts_at_different_tp_sizes_share_pages(remote, new_host):
         assert restore(shelf, theirs)[0] == TierCounts(remote=pages_so_far)
     assert restore(split.shelf("other", fmt), ours)[0] == TierCounts()
     assert split.stats()["remote"].read_bytes == whole.stats()["remote"].written_bytes == 2_000_000
+
+
+def test_a_tail_is_read_from_the_back_without_its_head(remote, new_host):
+    keys, store = chain("a", 100), new_host(remote)
+    publish(new_host(remote), keys)
+    shelf = store.shelf("ns", FORMAT)
+    with store.fetch(Query(keys, [Need(shelf)], Label(), from_back=True), 100, 60) as staging:
+        staging.skip(37)
+        staging.wait()
+        assert (staging.staged_pages, staging.reason) == (100, "")
+        with store.lookup(keys[37:], [Need(shelf)]) as hit:
+            assert hit.tiers() == TierCounts(remote=63)
+            assert_content(shelf, keys[37:], hit.offsets(shelf))
 
 
 @pytest.mark.parametrize("part_bytes", [1, 20 * MIB + 1])
