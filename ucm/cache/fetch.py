@@ -380,12 +380,12 @@ class Fetches:
         self._events.staged(ticket.rid, len(fetch.query.keys), 0, reason_of(cause), waited_ms)
 
     def _end(self, fetch: Fetch, cause: Outcome, staged: int) -> None:
-        ticket, staging = fetch.ticket, fetch.staging
+        ticket, staging, outcome = fetch.ticket, fetch.staging, cause
         if (wanted := staging.found_pages) is None:  # The remote has not answered.
             wanted = staging.wanted_pages
             outcome = Outcome.TIMEOUT if cause is Outcome.WHOLE else cause
-        else:
-            outcome = cause if staged < wanted else Outcome.WHOLE
+        elif staged >= wanted:
+            outcome = Outcome.WHOLE
         wanted, staged = max(wanted - staging.skipped, 0), staged - staging.skipped
         self._enter(fetch, State.ENDED, outcome)
         self._budget.hold(ticket, staged, force=True)
