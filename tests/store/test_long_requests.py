@@ -52,6 +52,7 @@ def test_a_read_that_is_given_up_while_it_makes_room_leaves_nothing_pinned(open_
 def test_a_new_watch_on_a_large_tier_reports_pages_at_its_first_look(open_store):
     store = open_store([SMALL], disks=(), host_size=96 * MIB)
     shelf, watch = store.shelf("model", SMALL), Watch(store)
-    assert put(shelf, KEYS) and put(shelf, last := chain("last", 3))
+    last = chain("last", 3)
+    assert put(shelf, KEYS) and put(shelf, last)
     watch.expect(shelf, last, np.arange(1, 4, dtype=np.uint64), None)
     assert watch.changes() == [Arrived(Tier.HOST, None, 0, 3)]
