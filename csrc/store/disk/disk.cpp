@@ -241,7 +241,8 @@ DiskTier::Slot DiskTier::claim(const Kind& kind, Record& record, const Label& wi
     slot = pin(id);
     slot.claimed = may_write && table.claim(id, kind.shape.all_parts()) != 0;
     slot.label = table.label(id);
-    slot.is_stale = slot.label != before.label || record.used_us > before.used_us + kSecondUs;
+    slot.has_new_label = slot.label != before.label;
+    slot.is_stale = slot.has_new_label || record.used_us > before.used_us + kSecondUs;
   };
   const Patience patience(writes_on);
   while (Room::make(table, patience, attempt) && is_blocked && delete_dead_slabs(patience)) {
@@ -345,7 +346,7 @@ void DiskTier::abandon(const Slot& slot) {
 void DiskTier::refresh(const Slot& slot, Record record) {
   if (table.entry(slot.id).ready == 0) return;
   if (put_record(slot.id, &record) == ENOENT) return forget(slot);
-  if (slot.is_stale && put_label(slot.id, record.key, slot.label) == 0)
+  if (slot.has_new_label && put_label(slot.id, record.key, slot.label) == 0)
     catch_up_label(slot.id, record.key, slot.label);
 }
 

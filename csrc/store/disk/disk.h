@@ -53,6 +53,7 @@ class DiskTier final : public IndexedTier, public std::enable_shared_from_this<D
     bool claimed = false;
     Label label{};
     bool is_stale = false;  // its record or label on SSD is behind the index
+    bool has_new_label = false;
   };
 
   // Sets kDisk where `tiers` says kAbsent and the page is here.
