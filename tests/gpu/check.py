@@ -45,7 +45,8 @@ def parse(arguments):
     add("--publish", action="store_true", help="run nothing, and put saved results into the docs")
     add("--results", type=Path, metavar="FOLDER", help="where results and logs are kept")
     add("--ssd", type=Path, metavar="FOLDER", help="where the SSD tier goes (default: the results)")
-    add("--sglang-flags", type=shlex.split, default=[], metavar="TEXT", help="for every server")
+    for flags in ("--sglang-flags", "--vllm-flags"):
+        add(flags, type=shlex.split, default=[], metavar="TEXT", help="for every such server")
     add("--minutes", type=float, default=math.inf, help="stop whatever still runs after this long")
     add("--as-step", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args(arguments)
@@ -106,7 +107,8 @@ def be_step(options, step, ram, ssd):
 
         return results.run({"requirements": skip})
     module = importlib.import_module(f"tests.gpu.steps.{step.replace('-', '_')}")
-    run = Run(options.rehearse, Path(ram), Path(ssd), tuple(options.sglang_flags))
+    flags = tuple(options.sglang_flags), tuple(options.vllm_flags)
+    run = Run(options.rehearse, Path(ram), Path(ssd), *flags)
     return results.run(module.cases(run), chosen_cases(options, step))
 
 
@@ -125,6 +127,7 @@ def run_step(options, step, stamp, limit_s):
         command = [sys.executable, "-m", "tests.gpu.check", "--as-step", step, ram, ssd]
         command += [f"--results={options.results}", *(f"--only={each}" for each in options.only)]
         command += [f"--sglang-flags={shlex.join(options.sglang_flags)}"]
+        command += [f"--vllm-flags={shlex.join(options.vllm_flags)}"]
         command += ["--rehearse"] if options.rehearse else []
         problem = run_within_limit(command, env, limit_s)
     if problem:

@@ -105,7 +105,7 @@ class Server(Client):
     ):
         assert switch in ("variable", "flags", "off", "absent")
         assert start_by in ("fork", "python", "serve")
-        self._sglang_path = sglang_path(version)
+        self._sglang_path = sglang_path(version) if self.engine is processes.SGLANG else None
         require_gpus(tp * dp)
         self.port = free_port()
         super().__init__(f"http://127.0.0.1:{self.port}")

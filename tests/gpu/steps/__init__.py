@@ -35,3 +35,4 @@ class Run:
     ram: Path
     ssd: Path
     sglang_flags: tuple = ()
+    vllm_flags: tuple = ()

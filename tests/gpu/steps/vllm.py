@@ -72,6 +72,7 @@ def serving(run, case, model, flags, tp=1):
     env = {"UCM_HOST_PATH": ram, "UCM_HOST_SIZE": TIER_BYTES, MODE_VARIABLE: run.ssd / "mode"}
     env |= {"UCM_DISK_PATH": ssd, "UCM_DISK_SIZE": TIER_BYTES, **ENV}
     options = {"tp": tp, "page_size": PAGE_SIZE, "plugins": [plugin_source("vllm_copier")]}
+    flags = [*flags, *run.vllm_flags]
     server = (VllmServer if run.is_rehearsal else DefaultStart)(model, flags, env=env, **options)
     with running(case, server):
         server.inject(SAY_DEFAULTS)
