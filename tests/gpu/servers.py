@@ -1,15 +1,22 @@
-"""SGLang servers as the steps need them: pages of 64, CUDA graphs, overlap and no network."""
+"""Servers as the steps need them: pages of 64, CUDA graphs, overlap and no network."""
 
+import json
 import re
 import shutil
 import tempfile
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import requests
+
 from tests.gpu.plugins.copier import MODE_VARIABLE
+from tests.gpu.results import Skipped
 from tests.support import models
+from tests.support.client import Reply
 from tests.support.logs import wait_until
 from tests.support.server import Server
+from tests.support.vllm_server import VLLM, VllmServer, reply_of
 from ucm.store import StoreOptions, admin
 
 PAGE_SIZE = 64
@@ -21,10 +28,17 @@ FLAGS = (
 )
 
 
-class CheckedServer(Server):
-    """Without `tier_bytes` it runs no ucm."""
+SAY_DEFAULTS = """
+config = engine.vllm_config
+print("async:", config.scheduler_config.async_scheduling, flush=True)
+print("extensible:", config.cache_config.enable_extensible_kv_cache, flush=True)
+"""
 
-    def __init__(self, run, model, pool_tokens, flags, tier_bytes=0, env=None, plugins=(), **more):
+
+class Checked:
+    """What the steps do with a server of either engine. Without `tier_bytes` it runs no ucm."""
+
+    def __init__(self, run, model, flags, tier_bytes, env, plugins, **more):
         self._mode_path = run.ssd / "mode"
         self.set_mode("")
         ram, ssd = (Path(tempfile.mkdtemp(dir=parent)) for parent in (run.ram, run.ssd))
@@ -34,37 +48,34 @@ class CheckedServer(Server):
             "UCM_DISK_PATH": ssd,
             "UCM_HOST_SIZE": tier_bytes,
             "UCM_DISK_SIZE": tier_bytes,
+            "UCM_DISK_WRITE_BUDGET": "off",
             "UCM_STAGE_TIMEOUT_MS": 120_000,  # A slow SSD must give a slow hit, not a recompute.
             "UCM_RECHECK_RATE": 0,  # The steps expect whole hits.
         }
-        plugins = ["copier", *plugins] if tier_bytes else plugins
         super().__init__(
             model,
-            [*FLAGS, "--max-total-tokens", pool_tokens, *flags, *run.sglang_flags],
+            flags,
             env={**settings, "HF_HUB_OFFLINE": 1, MODE_VARIABLE: self._mode_path, **(env or {})},
             page_size=PAGE_SIZE,
             switch="variable" if tier_bytes else "absent",
             plugins=[plugin_source(name) for name in plugins],
             **more,
         )
-        # Two prompts that are larger than the device pool together.
-        self._fillers = [models.prompt(pool_tokens // 2 + 2 * PAGE_SIZE) for _ in range(2)]
 
     def set_mode(self, mode):
         """Tell plugins/copier.py what to do from now on."""
-        write_mode(self._mode_path, mode)
-
-    def displace(self):
-        """Push all else off the device.
-
-        A flush would also empty HiCache's RAM, and torch's allocator, which the next forward pass
-        would have to fill again.
-        """
-        for ids in self._fillers:
-            self.generate(ids, 1)
+        partial = self._mode_path.with_suffix(".partial")
+        partial.write_text(mode)
+        partial.replace(self._mode_path)
 
     def wait_until_written(self):
-        wait_until_written(self._store)
+        """Until ucm's SSD tier has all that its RAM tier has, and nothing is being copied."""
+
+        def is_written():
+            status = admin.status(self._store)
+            return not status.host.pinned_pages and status.disk.pages >= status.host.pages
+
+        wait_until(is_written, "the SSD tier to catch up", timeout_s=120)
 
     def clear(self, *tiers):
         """Empty the device cache, and these of ucm's tiers."""
@@ -77,26 +88,80 @@ class CheckedServer(Server):
         for folder in (self._store.host_path, *self._store.disk_paths):
             shutil.rmtree(folder)
 
+    def _time_post(self, path, body):
+        """The answer and its seconds. Making the JSON is the client's work, and is not timed."""
+        text, headers = json.dumps(body), {"Content-Type": "application/json"}
+        with requests.Session() as session:
+            session.trust_env = False  # No proxy.
+            started_s = time.perf_counter()
+            response = session.post(self.url + path, text, headers=headers, timeout=120)
+            elapsed_s = time.perf_counter() - started_s
+        response.raise_for_status()
+        return response.json(), elapsed_s
 
-def wait_until_written(store):
-    """Until ucm's SSD tier has all that its RAM tier has, and nothing is being copied."""
 
-    def is_written():
-        status = admin.status(store)
-        return not status.host.pinned_pages and status.disk.pages >= status.host.pages
+class CheckedSglang(Checked, Server):
+    def __init__(self, run, model, pool_tokens, flags, tier_bytes=0, env=None, plugins=(), **more):
+        flags = [*FLAGS, "--max-total-tokens", pool_tokens, *flags, *run.sglang_flags]
+        plugins = ["copier", *plugins] if tier_bytes else plugins
+        super().__init__(run, model, flags, tier_bytes, env, plugins, **more)
+        # Two prompts that are larger than the device pool together.
+        self._fillers = [models.prompt(pool_tokens // 2 + 2 * PAGE_SIZE) for _ in range(2)]
 
-    wait_until(is_written, "the SSD tier to catch up", timeout_s=120)
+    def displace(self):
+        """Push all else off the device.
+
+        A flush would also empty HiCache's RAM, and torch's allocator, which the next forward pass
+        would have to fill again.
+        """
+        for ids in self._fillers:
+            self.generate(ids, 1)
+
+    def time_generation(self, ids, new_tokens):
+        sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
+        return self._time_post("/generate", {"input_ids": ids, "sampling_params": sampling})
+
+    def time_first_token(self, ids):
+        answer, elapsed_s = self.time_generation(ids, 1)
+        meta = answer["meta_info"]
+        return Reply(meta["id"], answer["output_ids"], [], meta), elapsed_s
+
+
+class CheckedVllm(Checked, VllmServer):
+    """On a GPU it leaves the pool's size to vLLM, whose default is then the extensible KV cache.
+
+    That makes the connector after the graphs are captured, on remapped memory.
+    """
+
+    def __init__(self, run, model, flags, tier_bytes=0, env=None, **more):
+        if not Path(VLLM.python).exists():
+            raise Skipped("vLLM is not installed; `make setup` does that")
+        self._is_rehearsal, plugins = run.is_rehearsal, ["vllm_copier"] if tier_bytes else []
+        super().__init__(run, model, [*flags, *run.vllm_flags], tier_bytes, env, plugins, **more)
+
+    def displace(self):
+        """A peer may give its blocks back only while vLLM takes steps."""
+
+        def is_flushed():
+            self.time_first_token(models.prompt(2))
+            return self.post("/reset_prefix_cache").json()["success"]
+
+        wait_until(is_flushed, "vLLM to drop its blocks")
+
+    def time_first_token(self, ids):
+        body = {"prompt": ids, "max_tokens": 1, "temperature": 0, "return_token_ids": True}
+        answer, elapsed_s = self._time_post("/v1/completions", body)
+        return reply_of(answer, f"{answer['id']}-0", []), elapsed_s
+
+    def _argv(self):
+        argv = super()._argv()
+        position = argv.index("--num-gpu-blocks-override")
+        return argv if self._is_rehearsal else argv[:position] + argv[position + 2 :]
 
 
 def assert_loaded(log, reply, tier, tokens):
     for load in log.wait("CacheLoad", request_id=reply.rid):
         assert load.fields.get(f"{tier}_tokens") == tokens, load.message
-
-
-def write_mode(path, mode):
-    partial = path.with_suffix(".partial")
-    partial.write_text(mode)
-    partial.replace(path)
 
 
 def plugin_source(name):
@@ -125,12 +190,24 @@ def running(case, server):
 
 @contextmanager
 def serving(run, case, *arguments, **options):
-    """A started `CheckedServer`."""
-    with running(case, CheckedServer(run, *arguments, **options)) as server:
+    """A started `CheckedSglang`."""
+    with running(case, CheckedSglang(run, *arguments, **options)) as server:
         info = server.get("/server_info").json()
         assert info["page_size"] == PAGE_SIZE, f"SGLang chose pages of {info['page_size']}"
         if not (run.is_rehearsal and info["speculative_algorithm"]):  # It cannot, on a CPU.
             assert not info["disable_overlap_schedule"], "SGLang turned its overlap scheduler off"
+        yield server
+
+
+@contextmanager
+def serving_vllm(run, case, *arguments, **options):
+    """A started `CheckedVllm`."""
+    with running(case, CheckedVllm(run, *arguments, **options)) as server:
+        server.inject(SAY_DEFAULTS)
+        assert "async: True" in server.log.text, "vLLM turned async scheduling off"
+        if server.switch != "absent":
+            is_extensible = "extensible: True" in server.log.text
+            assert is_extensible != run.is_rehearsal, "vLLM turned its extensible KV cache off"
         yield server
 
 

@@ -14,7 +14,8 @@ import pytest
 from tests.gpu import check, offline
 from tests.gpu.publish import MARKED, publish
 from tests.gpu.results import Outcome, Skipped, StepResults
-from tests.gpu.steps import STEPS, Run, bare, kernels, sanitizer, vllm
+from tests.gpu.servers import CheckedVllm
+from tests.gpu.steps import STEPS, Run, bare, kernels, sanitizer
 from tests.gpu.summary import TARGETS, Summary
 from tests.support.fake_gpu import FakeGpu
 
@@ -279,8 +280,8 @@ def test_steps_that_no_longer_fit_the_time_are_not_begun(tmp_path):
     assert not os.listdir(tmp_path)
 
 
-def test_on_a_gpu_vllm_sizes_its_own_pool():
-    with closing(vllm.DefaultStart("model")) as server:
+def test_on_a_gpu_vllm_sizes_its_own_pool(tmp_path):
+    with closing(CheckedVllm(Run(False, tmp_path, tmp_path), "model", [])) as server:
         assert "--num-gpu-blocks-override" not in server._argv()
 
 

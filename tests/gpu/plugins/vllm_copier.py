@@ -1,14 +1,19 @@
 """copier.py for vLLM. It also logs each replay of a full CUDA graph."""
 
+import os
+
 from tests.gpu.plugins import copier
 
 FULL_GRAPH = "gpu-check: replayed a full graph"
+TIMED_VARIABLE = "UCM_TEST_TIMED"  # If it is set, the worker is left as users have it.
 
 
 def register():
     from ucm.transfer.paths import Paths
 
     copier.register()
+    if TIMED_VARIABLE in os.environ:
+        return
     open_first = Paths.open
 
     def open_in_worker(*arguments):

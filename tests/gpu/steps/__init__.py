@@ -24,6 +24,7 @@ STEPS = ENGINE_FREE_STEPS | {
     "server": (*_SERVER, "sglang"),
     "vllm": _SERVER,
     "first-token": (*_SERVER, "sglang"),
+    "vllm-first-token": _SERVER,
 }
 
 

@@ -17,11 +17,10 @@ from tests.gpu.plugins.copier import TRAFFIC_BEGAN, TRAFFIC_ENDED, TRAFFIC_VARIA
 from tests.gpu.results import Skipped, first_line
 from tests.gpu.servers import MAX_BATCH, PAGE_SIZE, assert_decodes_in_graphs, assert_loaded, serving
 from tests.support import models
-from tests.support.client import Reply
 
 SUFFIX_TOKENS = 16
 # Each one writes its whole prefix to the SSD again, and they vary little.
-MOST_RECOMPUTES = 2
+MOST_RECOMPUTES = 1
 # HiCache's ways to load: its kernel, which is its default and reads any layout alike, and the copy
 # engine from each layout that allows it.
 HICACHE_SETTINGS = [
@@ -43,7 +42,7 @@ class Size:
     prefixes: tuple = (2048, 8192, 32768)
     chunk_tokens: int = 8192  # of a prefill; SGLang's default on an H100
     tier_gb: int = 16  # room for the longest prefix, and for the prompts that displace it
-    repeats: int = 5
+    repeats: int = 3
     decode_tokens: int = 256
     settle_s: float = 0.2
 
@@ -78,8 +77,8 @@ def cases(run):
     }
 
 
-def serve_model(run, size, case, flags=(), **options):
-    """The model is a config.json alone: SGLang makes up its weights, and it has no tokenizer."""
+def write_model(run, size):
+    """The model is a config.json alone: the engine makes up its weights."""
     folder = run.ssd / "model"
     folder.mkdir(exist_ok=True)
     config = {
@@ -95,24 +94,39 @@ def serve_model(run, size, case, flags=(), **options):
         "max_position_embeddings": 2 * size.pool_tokens,
     }
     (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def serve_model(run, size, case, flags=(), **options):
     flags = ["--load-format", "dummy", "--skip-tokenizer-init", *flags]
     flags += ["--chunked-prefill-size", size.chunk_tokens]
-    return serving(run, case, folder, size.pool_tokens, flags, **options)
+    return serving(run, case, write_model(run, size), size.pool_tokens, flags, **options)
 
 
 def measure_ucm(run, size, case):
     options = {"tier_bytes": size.tier_gb * 10**9, "env": {TRAFFIC_VARIABLE: 1}}
     with serve_model(run, size, case, **options) as server:
-        for tokens in size.prefixes:
-            prefix = UcmPrefix(server, size, tokens)
-            sources = {
-                "recompute": prefix.recompute_ms,
-                "device hit": prefix.device_ms,
-                "ucm from RAM": prefix.ram_ms,
-                "ucm from SSD": prefix.ssd_ms,
-            }
-            case.save(tokens, sample_each(sources, size.repeats))
+        time_ucm(server, size, case)
         measure_decoding(run, size, server, case)
+
+
+def time_ucm(server, size, case):
+    for tokens in size.prefixes:
+        prefix = UcmPrefix(server, size, tokens)
+        sources = {
+            "recompute": prefix.recompute_ms,
+            "device hit": prefix.device_ms,
+            "ucm from RAM": prefix.ram_ms,
+            "ucm from SSD": prefix.ssd_ms,
+        }
+        case.save(tokens, sample_each(sources, size.repeats))
+
+
+def time_peer(server, size, case, name):
+    for tokens in size.prefixes:
+        prefix = Prefix(server, size, tokens)
+        sources = {"recompute": prefix.recompute_ms, f"{name} from RAM": prefix.ram_ms}
+        case.save(tokens, sample_each(sources, size.repeats))
 
 
 def measure_hicache(run, size, backend, layout, case):
@@ -124,10 +138,7 @@ def measure_hicache(run, size, backend, layout, case):
             info = server.get("/server_info").json()
             used = f"HiCache {info['hicache_io_backend']} {info['hicache_mem_layout']}"
             case.assert_path(used, f"HiCache {backend} {layout}")
-            for tokens in size.prefixes:
-                prefix = Prefix(server, size, tokens)
-                sources = {"recompute": prefix.recompute_ms, "HiCache from RAM": prefix.ram_ms}
-                case.save(tokens, sample_each(sources, size.repeats))
+            time_peer(server, size, case, "HiCache")
     except (AssertionError, requests.RequestException) as error:
         # No ucm runs in this server, so this is a gap in the comparison and no failure of ucm.
         raise Skipped(f"HiCache did not run ({first_line(error)}): see {case.log_path}") from error
@@ -137,20 +148,6 @@ def sample_each(sources, repeats):
     """The first request to each source compiles and allocates, so it is left out."""
     counts = dict.fromkeys(sources, repeats) | {"recompute": min(repeats, MOST_RECOMPUTES)}
     return {name: [sources[name]() for _ in range(1 + counts[name])][1:] for name in sources}
-
-
-def timed_post(server, ids, new_tokens):
-    """The answer to one request, and its time. Making the JSON is the client's work, so untimed."""
-    sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
-    body = json.dumps({"input_ids": ids, "sampling_params": sampling})
-    headers = {"Content-Type": "application/json"}
-    with requests.Session() as session:
-        session.trust_env = False  # No proxy.
-        started_s = time.perf_counter()
-        response = session.post(f"{server.url}/generate", body, headers=headers, timeout=120)
-        elapsed_s = time.perf_counter() - started_s
-    response.raise_for_status()
-    return response.json(), elapsed_s
 
 
 class Prefix:
@@ -163,7 +160,7 @@ class Prefix:
     def recompute_ms(self):
         self.forget()
         # The flush emptied torch's allocator. A chunk of another prompt fills it again.
-        timed_post(self.server, models.prompt(min(self.tokens, self._size.chunk_tokens)), 1)
+        self.server.time_first_token(models.prompt(min(self.tokens, self._size.chunk_tokens)))
         return self.first_token_ms(0, 0)
 
     def device_ms(self):
@@ -182,9 +179,7 @@ class Prefix:
 
     def first_token_ms(self, device_tokens, external_tokens):
         self.settle()
-        answer, elapsed_s = timed_post(self.server, self._ids, 1)
-        meta = answer["meta_info"]
-        self.reply = Reply(meta["id"], answer["output_ids"], [], meta)
+        self.reply, elapsed_s = self.server.time_first_token(self._ids)
         found = self.reply.device_tokens, self.reply.external_tokens
         assert found == (device_tokens, external_tokens), f"the wrong hit: {self.reply.details}"
         return 1000 * elapsed_s
@@ -216,7 +211,7 @@ def measure_decoding(run, size, server, case):
     prompts = [models.prompt(8) for _ in range(MAX_BATCH)]
 
     def tokens_per_s():
-        answers, elapsed_s = timed_post(server, prompts, size.decode_tokens)
+        answers, elapsed_s = server.time_generation(prompts, size.decode_tokens)
         return sum(each["meta_info"]["completion_tokens"] for each in answers) / elapsed_s
 
     log = server.log.from_now()

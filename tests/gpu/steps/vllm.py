@@ -1,23 +1,11 @@
 """The `server` step under vLLM, with full CUDA graphs for decoding and async scheduling."""
 
 import json
-import tempfile
-from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 
-from tests.gpu.plugins.copier import DELAYED, LATE, LATE_WITHOUT_WAIT, MODE_VARIABLE
+from tests.gpu.plugins.copier import DELAYED, LATE, LATE_WITHOUT_WAIT
 from tests.gpu.plugins.vllm_copier import FULL_GRAPH
-from tests.gpu.results import Skipped
-from tests.gpu.servers import (
-    MAX_BATCH,
-    PAGE_SIZE,
-    assert_loaded,
-    plugin_source,
-    running,
-    wait_until_written,
-    write_mode,
-)
+from tests.gpu.servers import MAX_BATCH, assert_loaded, serving_vllm
 from tests.gpu.steps.server import (
     ENV,
     TIER_BYTES,
@@ -28,29 +16,10 @@ from tests.gpu.steps.server import (
     restore_at_once,
 )
 from tests.support import models
-from tests.support.vllm_server import VLLM, VllmServer
-from ucm.store import StoreOptions, admin
 
 # vLLM lengthens a hybrid's blocks until a recurrent state fits one. The prompt must exceed that.
 PROMPT_TOKENS, NEW_TOKENS = 600, 8
 HYBRID_MTP = Variant(partial(models.delta_net_with_mtp, dtype="bfloat16"), speculates=True)
-SAY_DEFAULTS = """
-config = engine.vllm_config
-print("async:", config.scheduler_config.async_scheduling, flush=True)
-print("extensible:", config.cache_config.enable_extensible_kv_cache, flush=True)
-"""
-
-
-class DefaultStart(VllmServer):
-    """Leaves the pool's size to vLLM, whose default on a GPU is then the extensible KV cache.
-
-    That makes the connector after the graphs are captured, on remapped memory.
-    """
-
-    def _argv(self):
-        argv = super()._argv()
-        position = argv.index("--num-gpu-blocks-override")
-        return argv[:position] + argv[position + 2 :]
 
 
 def cases(run):
@@ -62,29 +31,10 @@ def cases(run):
     return checks | {"burst": partial(check_burst, run)}
 
 
-@contextmanager
-def serving(run, case, model, flags, tp=1):
-    """A started server, and the options of its store."""
-    if not Path(VLLM.python).exists():
-        raise Skipped("vLLM is not installed; `make setup` does that")
-    ram, ssd = (Path(tempfile.mkdtemp(dir=parent)) for parent in (run.ram, run.ssd))
-    write_mode(run.ssd / "mode", "")
-    env = {"UCM_HOST_PATH": ram, "UCM_HOST_SIZE": TIER_BYTES, MODE_VARIABLE: run.ssd / "mode"}
-    env |= {"UCM_DISK_PATH": ssd, "UCM_DISK_SIZE": TIER_BYTES, **ENV}
-    options = {"tp": tp, "page_size": PAGE_SIZE, "plugins": [plugin_source("vllm_copier")]}
-    flags = [*flags, *run.vllm_flags]
-    server = (VllmServer if run.is_rehearsal else DefaultStart)(model, flags, env=env, **options)
-    with running(case, server):
-        server.inject(SAY_DEFAULTS)
-        assert "async: True" in server.log.text, "vLLM turned async scheduling off"
-        is_extensible = "extensible: True" in server.log.text
-        assert is_extensible != run.is_rehearsal, "vLLM turned its extensible KV cache off"
-        yield server, StoreOptions(ram, TIER_BYTES, (ssd,), TIER_BYTES)
-
-
 def check_burst(run, case):
     hits = burst_size(run)
-    with serving(run, case, models.llama(), ["--max-num-seqs", hits]) as (server, _):
+    flags = ["--max-num-seqs", hits]
+    with serving_vllm(run, case, models.llama(), flags, TIER_BYTES, ENV) as server:
         return restore_at_once(server, hits)
 
 
@@ -96,12 +46,12 @@ def check_variant(run, variant, case):
         flags += ["--speculative-config", json.dumps(draft)]
     # The first token comes from the prefill, and a step that speculates may give three.
     decode_steps = (NEW_TOKENS - 1) // (3 if variant.speculates else 1)
-    with serving(run, case, model, flags, variant.tp) as (server, store):
-        check_restores(run, server, store, decode_steps * variant.tp)
+    with serving_vllm(run, case, model, flags, TIER_BYTES, ENV, tp=variant.tp) as server:
+        check_restores(run, server, decode_steps * variant.tp)
     return "a late load is right with the wait and wrong without it"
 
 
-def check_restores(run, server, store, graph_replays):
+def check_restores(run, server, graph_replays):
     ids = models.prompt(PROMPT_TOKENS, seed=1)
     assert server.generate(ids, NEW_TOKENS).cached_tokens == 0
     expected = server.generate(ids, NEW_TOKENS)
@@ -109,16 +59,14 @@ def check_restores(run, server, store, graph_replays):
 
     def restore(mode):
         server.flush()
-        write_mode(run.ssd / "mode", mode)
+        server.set_mode(mode)
         log = server.log.from_now()
         reply = server.generate(ids, NEW_TOKENS)
         assert reply.external_tokens == expected.device_tokens, reply.details
         assert (DELAYED in log.text) == bool(mode), "the plugin did not delay the load as told"
         return reply, log
 
-    server.flush()
-    wait_until_written(store)
-    admin.clear(store, ["host"])
+    server.clear("host")
     for tier, mode in (("disk", ""), ("host", ""), ("host", LATE)):
         reply, log = restore(mode)
         assert is_same(reply, expected), f"wrong output from a {mode or 'plain'} {tier} load"
