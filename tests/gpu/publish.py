@@ -7,12 +7,21 @@ from contextlib import suppress
 
 from tests.gpu.results import FAILED, PASSED, StepResults
 from tests.gpu.steps import STEPS
-from tests.gpu.summary import COPY_CASES, DIRECTIONS, REHEARSAL, TARGETS, Summary
+from tests.gpu.summary import (
+    COPY_CASES,
+    DIRECTIONS,
+    ENGINES,
+    MIXED_WAYS,
+    REHEARSAL,
+    TARGETS,
+    Summary,
+    mixed_ratio,
+)
 from ucm.analysis.charts import Axis, Series, line_chart
 
 MARKED = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end -->)", re.DOTALL)
-CHARTED = ("recompute", "ucm from SSD", "ucm from RAM", "HiCache from RAM")
-SOURCES = (*CHARTED, "device hit")
+SOURCES = ("recompute", "ucm from SSD", "ucm from RAM")
+CHARTED_ENGINE = "vLLM"
 
 
 def publish(folder, page):
@@ -26,7 +35,7 @@ def publish(folder, page):
     if summary.is_rehearsal:
         page = folder / page.name
     sections = [heading(summary), targets(summary)]
-    for section in (copies, blocks, tier, bare_first_tokens, first_tokens, decoding):
+    for section in (first_tokens, mixed_hits, copies, decoding, tier):
         with suppress(LookupError):  # Its case has not passed, which the heading says.
             sections.append(section(summary))
     chart_path = page.with_suffix(".svg")
@@ -87,12 +96,6 @@ def copies(summary):
     return table(["Case", "Direction", "Way", *SPEEDS], rows)
 
 
-def blocks(summary):
-    figures = summary.figures("bandwidth/blocks")
-    rows = [[to, count, *speeds(figures[count][to])] for to in DIRECTIONS for count in figures]
-    return table(["Direction", "Thread blocks", *SPEEDS], rows)
-
-
 def tier(summary):
     figures = summary.figures("scale/tier")
     rows = [
@@ -108,29 +111,40 @@ def tier(summary):
     return table([title, "Seconds", "Seconds to register it", "Device memory, MiB"], rows)
 
 
-def bare_first_tokens(summary):
-    figures = summary.figures("bare/first-token")
-    header = ["First token without an engine, ms", *(f"{int(each):,} tokens" for each in figures)]
-    rows = [
-        [source, *(f"{statistics.median(times[source]):,.1f}" for times in figures.values())]
-        for source in CHARTED[:3]
-    ]
-    return table(header, rows)
-
-
-def first_token_series(summary, sources):
-    series = []
-    for source in sources:
+def first_token_series(summary, engine, more_sources=()):
+    (step, peer), series = ENGINES[engine], []
+    for source in (*SOURCES, f"{peer} from RAM", *more_sources):
         with suppress(LookupError):
-            times_ms = [summary.first_token_ms(source, tokens) for tokens in summary.prefixes()]
+            times_ms = [summary.first_token_ms(step, source, at) for at in summary.prefixes(step)]
             series.append(Series(source, times_ms))
     return series
 
 
 def first_tokens(summary):
-    header = ["First token, ms", *(f"{int(tokens):,} tokens" for tokens in summary.prefixes())]
-    series = first_token_series(summary, SOURCES)
-    return table(header, [[one.name, *(f"{ms:,.1f}" for ms in one.values)] for one in series])
+    """An engine's prefixes are as long as those of `bare`, except in a rehearsal."""
+    bare = summary.figures("bare/first-token")
+    rows = [
+        [engine, one.name, *one.values]
+        for engine in ENGINES
+        for one in first_token_series(summary, engine, ["device hit"])
+    ]
+    rows += [
+        ["None", source, *(statistics.median(times[source]) for times in bare.values())]
+        for source in SOURCES
+    ]
+    header = ["Engine", "First token, ms", *(f"{int(each):,} tokens" for each in bare)]
+    return table(header, [[*row[:2], *(f"{ms:,.0f}" for ms in row[2:])] for row in rows])
+
+
+def mixed_hits(summary):
+    rows = []
+    for engine in ENGINES:
+        with suppress(LookupError):
+            for speed, times_ms in summary.figures(f"mixed/{engine.lower()}").items():
+                cells = (f"{statistics.median(times_ms[way]):,.0f}" for way in MIXED_WAYS)
+                rows.append([engine, speed, *cells, f"{mixed_ratio(engine, speed, summary):.2f}"])
+    ways = (f"{way.title()}, ms" for way in MIXED_WAYS)
+    return table(["Engine", "A load's time over a prefill's", *ways, "Mixed over the better"], rows)
 
 
 def decoding(summary):
@@ -144,11 +158,13 @@ def decoding(summary):
 
 
 def chart(summary):
-    prefixes = [int(tokens) for tokens in summary.prefixes()]
-    series = first_token_series(summary, CHARTED)
+    prefixes = [int(tokens) for tokens in summary.prefixes(ENGINES[CHARTED_ENGINE][0])]
+    series = first_token_series(summary, CHARTED_ENGINE)
     times_ms = [ms for one in series for ms in one.values]
     ticks = [(tokens, f"{tokens:,}") for tokens in prefixes]
     x = Axis("Tokens in the prefix", min(prefixes), max(prefixes), ticks, is_logarithmic=True)
     y = Axis.logarithmic("Milliseconds", min(times_ms), max(times_ms))
     where = "REHEARSAL, no GPU" if summary.is_rehearsal else summary.stamp["gpu"]
-    return line_chart(f"Time to the first token ({where})", x, y, prefixes, series)
+    return line_chart(
+        f"Time to the first token under {CHARTED_ENGINE} ({where})", x, y, prefixes, series
+    )

@@ -15,7 +15,7 @@ from tests.gpu.results import Skipped
 from tests.support import models
 from tests.support.client import Reply
 from tests.support.logs import wait_until
-from tests.support.server import Server
+from tests.support.steering import SteeredServer
 from tests.support.vllm_server import VLLM, VllmServer, reply_of
 from ucm.store import StoreOptions, admin
 
@@ -38,10 +38,10 @@ print("extensible:", config.cache_config.enable_extensible_kv_cache, flush=True)
 class Checked:
     """What the steps do with a server of either engine. Without `tier_bytes` it runs no ucm."""
 
-    def __init__(self, run, model, flags, tier_bytes, env, plugins, **more):
+    def __init__(self, run, model, flags, tier_bytes, env, plugins, ssd=None, **more):
         self._mode_path = run.ssd / "mode"
         self.set_mode("")
-        ram, ssd = (Path(tempfile.mkdtemp(dir=parent)) for parent in (run.ram, run.ssd))
+        ram, ssd = Path(tempfile.mkdtemp(dir=run.ram)), ssd or Path(tempfile.mkdtemp(dir=run.ssd))
         self._store = StoreOptions(ram, tier_bytes, (ssd,), tier_bytes)
         settings = {
             "UCM_HOST_PATH": ram,
@@ -100,11 +100,13 @@ class Checked:
         return response.json(), elapsed_s
 
 
-class CheckedSglang(Checked, Server):
+class CheckedSglang(Checked, SteeredServer):
     def __init__(self, run, model, pool_tokens, flags, tier_bytes=0, env=None, plugins=(), **more):
         flags = [*FLAGS, "--max-total-tokens", pool_tokens, *flags, *run.sglang_flags]
+        flags += ["--admin-api-key", "gpu-check"]  # `reopen` needs one.
         plugins = ["copier", *plugins] if tier_bytes else plugins
         super().__init__(run, model, flags, tier_bytes, env, plugins, **more)
+        self.headers["Authorization"] = "Bearer gpu-check"
         # Two prompts that are larger than the device pool together.
         self._fillers = [models.prompt(pool_tokens // 2 + 2 * PAGE_SIZE) for _ in range(2)]
 

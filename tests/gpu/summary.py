@@ -52,22 +52,21 @@ class Summary:
             raise LookupError(case)
         return self.outcomes[case].figures
 
-    def first_token_ms(self, source, tokens=None):
+    def first_token_ms(self, step, source, tokens=None):
         """The median after a prefix of `tokens`, by default the longest.
 
-        HiCache and recompute get their best figure of any server, so ucm is never flattered.
+        A peer and recomputing get their best figure of any server, so ucm is never flattered.
         """
-        tokens = tokens or max(self.prefixes(), key=int)
-        servers = [name for name in self.outcomes if name.startswith("first-token/")]
-        if source == "HiCache from RAM":
-            servers = [name for name in servers if "hicache" in name]
-        elif source != "recompute":
-            servers = ["first-token/ucm"]
-        passed = [self.figures(name) for name in servers if self.outcomes[name].status == PASSED]
-        return sorted(statistics.median(figures[tokens][source]) for figures in passed)[0]
+        tokens = tokens or max(self.prefixes(step), key=int)
+        passed = [
+            outcome.figures[tokens]
+            for name, outcome in self.outcomes.items()
+            if name.startswith(f"{step}/") and outcome.status == PASSED
+        ]
+        return sorted(statistics.median(each[source]) for each in passed if source in each)[0]
 
-    def prefixes(self):
-        return [name for name in self.figures("first-token/ucm") if name.isdigit()]
+    def prefixes(self, step):
+        return [name for name in self.figures(f"{step}/ucm") if name.isdigit()]
 
     def status(self, chosen=()):
         """FAILED, INCOMPLETE or PASSED, for the `chosen` steps and cases or for everything."""
@@ -139,10 +138,22 @@ def _of_reserve(summary):
     return figures["first_process"]["device_bytes"] / figures["reserved_device_bytes"]
 
 
-def _first_token_ratio(source, reference, summary):
-    return summary.first_token_ms(source) / summary.first_token_ms(reference)
+def _first_token_ratio(step, source, reference, summary):
+    return summary.first_token_ms(step, source) / summary.first_token_ms(step, reference)
 
 
+def mixed_ratio(engine, speed, summary):
+    times_ms = summary.figures(f"mixed/{engine.lower()}")[speed]
+    computed, loaded, mixed = (statistics.median(times_ms[way]) for way in MIXED_WAYS)
+    return mixed / min(computed, loaded)
+
+
+# Each engine's step, and the name of its own offloading.
+ENGINES = {
+    "SGLang": ("first-token", "HiCache"),
+    "vLLM": ("vllm-first-token", "OffloadingConnector"),
+}
+MIXED_WAYS = ("computed", "loaded", "mixed")
 COPY_CASES = {"bandwidth/tp1": "TP 1", "bandwidth/tp8": "TP 8", "scale/tier": "large tier"}
 DIRECTIONS = ("load", "offload")
 TARGETS = [
@@ -164,16 +175,30 @@ TARGETS = [
         )
         for direction in DIRECTIONS
     ),
-    Target(
-        "First token from RAM over HiCache's, longest prefix",
-        partial(_first_token_ratio, "ucm from RAM", "HiCache from RAM"),
-        *("at most", 1),
+    *(
+        Target(
+            f"{engine}: first token from RAM over {peer}'s",
+            partial(_first_token_ratio, step, "ucm from RAM", f"{peer} from RAM"),
+            *("at most", 1),
+        )
+        for engine, (step, peer) in ENGINES.items()
     ),
-    Target(
-        "Recompute over the first token from RAM, longest prefix",
-        partial(_first_token_ratio, "recompute", "ucm from RAM"),
-        *("at least", 10),
+    *(
+        Target(
+            f"{engine}: recompute over the first token from RAM",
+            partial(_first_token_ratio, step, "recompute", "ucm from RAM"),
+            *("at least", 10),
+        )
+        for engine, (step, _) in ENGINES.items()
     ),
     Target("The same without an engine", _bare_speedup, "at least", 10),
+    *(
+        Target(
+            f"{engine}: a mixed hit over loading or computing alone",
+            partial(mixed_ratio, engine, "1"),
+            *("at most", 0.65),
+        )
+        for engine in ENGINES
+    ),
     Target("Slow-down of decoding beside a burst of hits", _burst_slowdown, "under", 0.03, ".1%"),
 ]

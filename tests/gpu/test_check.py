@@ -40,7 +40,13 @@ def figures_on_target():
     tier = {"first_process": costs, "second_process": costs, "tier_bytes": 1 << 35}
     ucm = {"recompute": [1100], "device hit": [20], "ucm from RAM": [100], "ucm from SSD": [700]}
     hicache = {"recompute": [1050], "HiCache from RAM": [101]}
+    offloading = {"recompute": [1050], "OffloadingConnector from RAM": [101]}
+    mixed = {"1": {"computed": [100], "loaded": [104], "mixed": [64]}}
     figures = {
+        "vllm-first-token/ucm": {"8192": ucm, "32768": ucm},
+        "vllm-first-token/offloading": {"8192": offloading, "32768": offloading},
+        "mixed/sglang": mixed,
+        "mixed/vllm": mixed,
         "bare/first-token": {"8192": ucm, "32768": ucm},
         "bare/burst": {"alone_ms": [10], "beside_ms": [10.2]},
         "bandwidth/tp1": copies,
@@ -64,7 +70,7 @@ def saved(folder, figures=None, statuses=None, stamp=STAMP):
     steps = {step: StepResults(folder, step, stamp) for step in STEPS}
     for name, of_case in figures.items():
         step, case = name.split("/")
-        if name != "first-token/any":
+        if not name.endswith("first-token/any"):
             status = (statuses or {}).get(name, "passed")
             steps[step].outcomes[case] = Outcome(status, figures=of_case)
     for results in steps.values():
@@ -118,7 +124,9 @@ def test_a_missing_step_or_figure_and_results_of_other_code_leave_it_incomplete(
         ("scale/tier", ("first_process", "device_bytes"), 101, "Device memory"),
         ("first-token/ucm", ("decode_tokens_per_s", "offload"), [960], "beside offloads"),
         ("first-token/hicache-b", ("32768", "HiCache from RAM"), [99], "over HiCache's"),
-        ("first-token/hicache-a", ("32768", "recompute"), [990], "Recompute over"),
+        ("first-token/hicache-a", ("32768", "recompute"), [990], "SGLang: recompute over"),
+        ("vllm-first-token/ucm", ("32768", "ucm from RAM"), [102], "over OffloadingConnector's"),
+        ("mixed/vllm", ("1", "loaded"), [98], "vLLM: a mixed hit"),
     ],
 )
 def test_a_missed_target_is_named(tmp_path, case, keys, value, target):
@@ -184,7 +192,7 @@ def test_only_a_gpu_s_results_without_a_failure_reach_the_docs(tmp_path):
     assert publish(folder, page) == 0
     text = page.read_text()
     assert text.startswith("Before") and text.endswith("After\n") and "None yet" not in text
-    assert "**incomplete**" in text and "| ucm from SSD | 700.0 | 700.0 |" in text
+    assert "**incomplete**" in text and "| vLLM | ucm from SSD | 700 | 700 |" in text
     assert "Some GPU" in page.with_suffix(".svg").read_text()
 
 
@@ -301,5 +309,5 @@ def test_the_rehearsal_passes_and_leaves_the_docs_alone(tmp_path, capsys):
     assert check.main([*arguments, "--publish"]) == 0
     assert page.read_text() == before
     rehearsed = (tmp_path / page.name).read_text()
-    assert MARKED.search(rehearsed)[0].count("\n| --- |") == 7, "a table is missing"
+    assert MARKED.search(rehearsed)[0].count("\n| --- |") == 6, "a table is missing"
     assert "REHEARSAL" in (tmp_path / "gpu-check.svg").read_text()

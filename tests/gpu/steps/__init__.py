@@ -25,6 +25,7 @@ STEPS = ENGINE_FREE_STEPS | {
     "vllm": _SERVER,
     "first-token": (*_SERVER, "sglang"),
     "vllm-first-token": _SERVER,
+    "mixed": _SERVER,
 }
 
 
