@@ -42,8 +42,13 @@ _OWN = "vLLM's offloading"
 _GPU_HIT = "A hit in SGLang's own cache"
 _PLAIN = "The fastest plain client, plus the cipher"
 _LIMIT = "A fixed limit"  # on the time that ucm adds
+_EVEN = "First token, idle; a load takes 1 of"
+_EVEN_TITLE = "first token from an SSD that is as fast as prefill"
+_ALONE = "Loading or computing alone"
 # fmt: off
 _IN_README = [
+    Pick("payoff_ssd", _EVEN, "", f"SGLang: {_EVEN_TITLE}", _ALONE),
+    Pick("payoff_vllm", _EVEN, "", f"vLLM: {_EVEN_TITLE}", _ALONE),
     Pick(*_AGENTS, "Offloading", "vLLM: throughput for agents", _OWN),
     Pick(*_DOCUMENTS, "Offloading", "vLLM: throughput for long documents", _OWN),
     Pick(*_VLLM_MISS, "Offloading", "vLLM: throughput when nothing hits", _OWN),
