@@ -1,9 +1,9 @@
 """How long commands, upkeep and long requests keep an index locked.
 
 A preloaded library measures the CPU time of every hold, and a row gives the longest during one
-piece of work. Commands and upkeep run on a million pages, with an SSD tier only under --long, as in
-the published rows. A long request has 65,536 pages, or a million tokens in blocks of 16, and meets
-full tiers.
+piece of work. Commands and upkeep run on a million pages. Only --long gives them an SSD tier, and
+measures `ucm resize`. A long request has 65,536 pages, or a million tokens in blocks of 16, and
+meets a full RAM tier.
 """
 
 from __future__ import annotations
