@@ -294,6 +294,7 @@ def test_a_salt_for_each_request_costs_bounded_memory(report):
         ("chatcmpl-ab", "1_chatcmpl-ab-9f8e7d6c", True),
         ("resp_ab", "resp_ab_0-9f8e7d6c", True),
         ("embd-ab", "embd-ab-3-9f8e7d6c", True),
+        ("embd-ab", "embd-ab-prompt-0-chunk-2-9f8e7d6c", True),
         ("mine", "chatcmpl-mine-9f8e7d6c", True),
         ("cmpl-a", "cmpl-ab-0-9f8e7d6c", False),
         ("turn", "turn-1", False),

@@ -1,5 +1,7 @@
 """Walks every route that a server lists, with an opt-out in each spelling and with a salt.
 
+Whatever id the reply has must lead `ucm report` to the request.
+
 A route that is neither in `BODIES` nor in `COMPUTES_NOTHING` fails the walk, so a new route
 must be tried here before it counts as supported.
 """
@@ -9,12 +11,14 @@ import re
 import secrets
 
 import pytest
+from click.testing import CliRunner
 
 from tests.e2e.test_tenants import settled
 from tests.support.logs import wait_until
 from tests.support.server import OLD_SGLANG
 from tests.support.shared_servers import on
 from tests.support.stores import options_of
+from ucm.cli.main import cli
 from ucm.store import admin
 
 PROMPT = "<prompt>"
@@ -31,16 +35,17 @@ _RERANK = {"query": PROMPT, "documents": ["a"]}
 _SCORE = {"query": PROMPT, "items": ["a"], "label_token_ids": [65]}
 _CHOICE = {"type": "choice"}
 _NAMES, _VALUES = ([{key: "x"}, {key: "y"}] for key in ("name", "value"))
+_ID_FIELDS = ("id", "request_id")
 _OLLAMA = {"stream": False, "options": {"num_predict": 2}}
 
 # Each route's bodies. A server refuses those that are for the other engine or for another model.
 GENERATING = {
     "/generate": [{"text": PROMPT, "sampling_params": {"max_new_tokens": 2, "n": 2}}],
     "/v1/completions": [_TEXT, _TEXT | {"use_beam_search": True, "n": 2}, _TEXT | {"stream": True}],
-    "/v1/chat/completions": [_CHAT, _CHAT | {"use_beam_search": True, "n": 2}],
+    "/v1/chat/completions": [_CHAT | {"n": 2}, _CHAT | {"use_beam_search": True, "n": 2}],
     "/v1/chat/completions/batch": [_CHAT | {"messages": [_MESSAGES]}],
     "/v1/responses": [{"input": PROMPT, "max_output_tokens": 16}],
-    "/v1/messages": [_CHAT],
+    "/v1/messages": [_CHAT, _CHAT | {"stream": True}],
     "/cohere/v2/chat": [_CHAT],
     "/api/chat": [_OLLAMA | {"messages": _MESSAGES}],
     "/api/generate": [_OLLAMA | {"prompt": PROMPT}],
@@ -86,7 +91,19 @@ def send(server, route, body, fields):
     if not response.ok:
         return print(route, response.status_code, response.text[:300])
     wait_until(lambda: log.events("CacheMatch"), f"a [CacheMatch] line from {route}", 20)
+    if "cache_salt" in fields and (reply_id := _id_in(response)):
+        report = ["report", "--request", reply_id]
+        wait_until(lambda: not CliRunner().invoke(cli, report, log.text).exit_code, reply_id, 20)
     return log.events("CacheMatch")
+
+
+def _id_in(response):
+    """The first of a stream, or of a batch."""
+    answer = json.loads(re.search(r"[\[{].*", response.text)[0])
+    answer = answer[0] if isinstance(answer, list) else answer
+    places = (answer, answer.get("meta_info"), answer.get("message"), answer.get("response"))
+    ids = (each.get(name) for each in places if isinstance(each, dict) for name in _ID_FIELDS)
+    return next(filter(None, ids), None)
 
 
 def walk(server, bodies=BODIES):

@@ -15,9 +15,9 @@ _TOKEN_FIELDS = ("total_tokens", "hit_hbm_tokens", "hit_external_tokens")
 _LONGEST_HEAD_BYTES = 120  # from the start of an event to the id within its request's name
 
 # vLLM names a request after its reply, whose id begins with a word for the route and may go on with
-# the client's own. It adds the numbers of a sample, a prompt, a turn or a beam, and random digits.
+# the client's own. It adds words and numbers for the parts of a request, and random digits.
 _ROUTE = rb"[a-z]+[-_]"
-_NAME = rb" request_id=(?:\d{1,6}_)?%s(?:[-_](?:\d{1,6}|[0-9a-f]{8,32}|beam|prompt)){0,5} "
+_NAME = rb" request_id=(?:\d{1,6}_)?%s(?:[-_](?:\d{1,6}|[0-9a-f]{8,32}|[a-z]{4,12})){0,8} "
 _REPLY = rb"\[CacheReply\] reply_id=%s request_id=([^\s\"]+) "
 
 _SENTENCES = {
