@@ -81,15 +81,15 @@ def hinted(rig, *actions, keys=(), salt=None, wishes=None):
     ticket = Ticket(rid="r", prompt_tokens=len(keys) * PAGE_SIZE + 1, wishes=wishes)
     rig.requests.obey(ticket, {})
     rig.requests.keep(ticket, keys)
-    rig.copies.drain()
+    done = threading.Event()
+    rig.copies.after_offloads(done.set)
+    assert done.wait(60)
     return ticket
 
 
 def kept_pages(rig):
     """They must be the same in RAM and on the SSD."""
-    done = threading.Event()
-    rig.copies.after_offloads(done.set)
-    assert done.wait(60) and rig.cache.store.flush(60)
+    assert rig.cache.store.flush(60)
 
     def counts():
         return {tier.kept_bytes for tier in rig.cache.store.stats().values()}

@@ -94,7 +94,7 @@ def test_each_prompt_of_sglang_s_batch_has_its_own_hints(tp1):
 )
 def test_a_fetch_brings_every_rank_s_part_of_every_pool(make_server, model, tp):
     with publishing(make_server(model(), tp=tp)) as server, listening(server) as hashes_of:
-        ids = models.prompt(PROMPT)
+        ids = models.prompt(max(server.log.wait("CacheConfig")[0]["page_size"], HIT) + 8)
         server.generate(ids, 1)
         hashes = hashes_of(ids)
         server.flush()

@@ -51,7 +51,7 @@ def publishing(server):
 @contextlib.contextmanager
 def listening(server):
     """Yields a function that gives a stored prompt's block hashes, as a router would know them."""
-    blocks, size = {}, server.page_size
+    blocks, size = {}, server.log.wait("CacheConfig")[0]["page_size"]  # vLLM may raise it.
 
     def listen():
         while socket.poll(20):
@@ -71,7 +71,7 @@ def listening(server):
 
     def is_subscribed():
         """A publisher drops its events until then."""
-        server.generate(models.prompt(2 * size), 1)
+        server.generate(models.prompt(size + 200), 1)
         return socket.poll(100)
 
     with zmq.Context() as context, context.socket(zmq.SUB) as socket:
