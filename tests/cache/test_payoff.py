@@ -230,6 +230,14 @@ def test_a_fast_tier_that_stalls_is_given_up():
     assert payoff.is_overdue(waiting(payoff, now=2 * saved_s), 2 * saved_s, BLIND_S)
 
 
+def test_a_remote_that_has_only_ever_answered_is_not_waited_for_blindly():
+    payoff, question = measured(), Read(0, 2, key=None, tier=Tier.REMOTE)
+    assert not payoff.is_overdue(waiting(payoff, question, now=0.2), 0.2, BLIND_S)
+    payoff.remote.answered(0.001)
+    payoff.remote.answered(0.001)
+    assert payoff.is_overdue(waiting(payoff, question, now=0.2), 0.2, BLIND_S)
+
+
 def test_short_reads_and_single_hiccups_do_not_make_a_tier_look_slow():
     tier = TierRate()
     for at in range(20):

@@ -56,6 +56,8 @@ def _admit(run, request):
         hit, tiers = server.call("admit", rid, prompt, request.hit)
     else:
         server.call("wait", rid, prompt, _PATIENCE_S)
+        receipt = server.call("receipt", prompt)
+        assert not receipt["is_whole"] or run.model.longest_hit(prompt) == prompt.length, receipt
         hit, tiers = server.call("admit", rid, prompt)
         rules.check_hit(run, prompt, hit)
     run.note(f"{rid} is admitted with {hit} pages: {tiers}")

@@ -114,6 +114,11 @@ class Engine:
         self.requests.obey(ticket, {})
         self.requests.arrive(ticket, Prefix(keys_of(prompt.pages)))
 
+    def receipt(self, prompt):
+        wishes = read_wishes(None, prompt.salt)
+        ticket = Ticket(rid="r", prompt_tokens=prompt.length * PAGE_SIZE + 1, wishes=wishes)
+        return self.requests.receipt(ticket, _after(prompt, 0))
+
     def fetched(self, rid):
         return self.log.fetched[rid]
 

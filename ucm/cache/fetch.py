@@ -16,7 +16,6 @@ from enum import Enum, auto
 from ucm.cache.context import Context
 from ucm.cache.payoff import Crowd, Payoff, Wait
 from ucm.cache.pins import Budget
-from ucm.cache.rates import GRACE_S
 from ucm.cache.tickets import Prefix, Ticket
 from ucm.config.settings import RECEIPT
 from ucm.store import Leg, Outcome, Query, Staging, Store, Tier, now
@@ -97,8 +96,7 @@ class Fetch:
     def is_unanswered(self) -> bool:
         """Whether the remote has not said what it has, and is overdue with that."""
         waited_s = time.monotonic() - self.started_at
-        usual_s = 2 * self._payoff.remote.answer_s + GRACE_S
-        return self.staging.found_pages is None and waited_s > usual_s
+        return self.staging.found_pages is None and self._payoff.remote.overdue_s(waited_s) > 0
 
     def covers(self, prefix: Prefix) -> bool:
         """Whether fetching `prefix` anew would gain nothing."""

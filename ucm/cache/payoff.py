@@ -171,7 +171,7 @@ class Payoff:
         tiers = [(self.tiers[read.tier], read) for read in wait.reads]
         late_s = max((tier.late_s(read, wait.now) for tier, read in tiers), default=waited_s)
         worth_s = _times(self._worth_s(wait.start, wait.end), wait.crowd.weight)
-        is_blind = any(tier.measurements < 2 for tier, _ in tiers)
+        is_blind = not all(tier.knows(read) for tier, read in tiers)
         return min(waited_s, late_s) > max(PATIENCE * worth_s + SLACK_S, blind_s * is_blind)
 
     def _knows(self, wait: Wait) -> bool:

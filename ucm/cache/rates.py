@@ -194,9 +194,16 @@ class TierRate:
     def as_at_present(self, read: Read, now: float) -> Forecast:
         """This soon follows a tier that has changed its speed, and also one that has a hiccup."""
         waited_s = now - read.started_at
-        overdue_s = waited_s - 2 * self.answer_s - GRACE_S
-        answer_s = max(self.answer_s - waited_s, overdue_s / _MEASURED_SHARE)
+        answer_s = max(self.answer_s - waited_s, self.overdue_s(waited_s) / _MEASURED_SHARE)
         return self._forecast(read, self._present_page_s, answer_s)
+
+    def overdue_s(self, waited_s: float) -> float:
+        """By how much an answer that has taken this long is late."""
+        return waited_s - 2 * self.answer_s - GRACE_S
+
+    def knows(self, read: Read) -> bool:
+        """Whether it has twice measured what the read is waiting for."""
+        return self.measurements >= 2 or (read.key is None and self.answer_s > 0)
 
     def late_s(self, read: Read, now: float) -> float:
         """By how much the tier has fallen behind its measured speed."""
