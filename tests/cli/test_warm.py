@@ -78,6 +78,15 @@ def test_each_prompt_goes_to_its_route_with_the_wish(
 
 
 @pytest.mark.parametrize(
+    "own", [{"ucm": {"store": False}}, {"lmcache.skip_save": True}, {"ucm": False}, "no"]
+)
+def test_whatever_a_server_takes_for_an_opt_out_holds(host, server, own):
+    line = json.dumps({"prompt": "a", "kv_transfer_params": own})
+    host.run("warm", f"--url=127.0.0.1:{server.server_port}", "--keep=1h", "-", stdin=line)
+    assert server.received[0][1]["kv_transfer_params"] == {"ucm": {"store": False}}
+
+
+@pytest.mark.parametrize(
     ("receipt", "flags", "status", "sent", "said"),
     [
         ({}, [], 0, 1, "holds 1 prompt with 5 tokens."),

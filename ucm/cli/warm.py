@@ -22,6 +22,7 @@ import click
 
 from ucm.analysis.inputs import InputError, Position, display_name, read_chunks
 from ucm.analysis.prompts import EXAMPLE, read_prompts
+from ucm.cache.tickets import read_wishes
 from ucm.cli import common
 from ucm.cli.common import Failure, count
 from ucm.cli.engines import Client, Connection, Refused, connect
@@ -101,10 +102,12 @@ class Warming:
         return is_settled
 
     def _send(self, client: Client, prompt: dict[str, Any]) -> Outcome:
-        own = prompt.get(client.wishes_field)
-        wishes = own.get("ucm") or {} if isinstance(own, dict) else {}
-        if self.keep_s and isinstance(wishes, dict):
-            wishes = wishes | {"keep_s": self.keep_s}
+        own = prompt.get(client.wishes_field) or {}
+        if read_wishes(own if isinstance(own, dict) else {"ucm": own}, None).store:
+            wishes = own.get("ucm") or {}
+            wishes = wishes | {"keep_s": self.keep_s} if self.keep_s else wishes
+        else:
+            wishes = {"store": False}
         salt = {"cache_salt": self.salt} if self.salt else {}
         try:
             tokens, receipt = client.prefill(prompt | salt | {client.wishes_field: {"ucm": wishes}})
