@@ -92,11 +92,9 @@ class Admission:
             self._count(wrapper)
         self.vote.end_step()
 
-    def plan_prefill(
-        self, original: Original, scheduler: Any, *, running_batch: Any, **named: Any
-    ) -> Any:
+    def plan_prefill(self, original: Original, scheduler: Any, *args: Any, **named: Any) -> Any:
         """Around the scheduler's pass over its queue."""
-        heads = self._heads
+        heads, running_batch = self._heads, args[1] if args[1:] else named["running_batch"]
         heads.begin_pass(scheduler)
         if heads.running is not None:
             if heads.running.inflight_steps:  # SGLang must not admit it again before that ends.
@@ -109,7 +107,7 @@ class Admission:
         if self._hurried:
             hurried, self._hurried = self._hurried, {}
             heads.choose(scheduler, (req for rid, req in hurried.items() if rid in self._held))
-        return original(scheduler, running_batch=running_batch, **named)
+        return original(scheduler, *args, **named)
 
     def add(self, original: Original, adder: Any, req: Any, *args: Any, **named: Any) -> Any:
         """Around the attempt to add a matched request to the batch."""

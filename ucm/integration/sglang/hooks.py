@@ -148,6 +148,8 @@ _EVERY_VERSION = (
     # Receipts
     Patch(f"{_REQ}.customized_info"),
     Patch(f"{_SRT}.managers.tokenizer_manager:ReqState.customized_info_accumulated"),
+    _always(f"{_SRT}.managers.tokenizer_manager:TokenizerManager.update_request_meta_info",
+            "self meta_info state customized_info index", "wishes:hand_out"),
 
     # Windows and recurrent state
     _linked(f"{_BATCH}._mamba_radix_cache_v2_req_prepare_for_extend", "self req",
@@ -196,7 +198,11 @@ _SINCE_1_0 = (
     _linked(f"{_ADDER}.add_one_req", "self req", "admission.add"),
     Patch(f"{_SRT}.managers.scheduler_components.request_list:move", "items dst at"),
     Patch(f"{_REQ}.reset_for_retract", "self"),
-    Patch(f"{_REQ}.inflight_steps"),
+    Patch(f"{_CACHE}.common:release_kv_cache", "req tree_cache checkpoint", is_whole=True),
+    *(Patch(f"{_REQ}.{name}") for name in ("inflight_steps", "retracted_stain", "retraction_count",
+      "beam_group", "bidir_prefix_len", "skip_radix_cache_insert", "extend_end")),
+    *(Patch(f"{_ADDER}.{name}") for name in ("rem_chunk_tokens", "log_hit_tokens",
+      "log_device_hit_tokens")),
 
     # Pipelines
     _linked(f"{_SCHEDULER}._can_chunk_before_verdict", "self req", "admission.can_chunk"),

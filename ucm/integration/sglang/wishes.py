@@ -28,6 +28,21 @@ def stamp(original: Original, manager: Any, request: Any, *args: Any, **named: A
     return tokenized
 
 
+def hand_out(
+    original: Original,
+    manager: Any,
+    meta_info: Any,
+    state: Any,
+    customized_info: dict[str, Any],
+    index: int,
+    *more: Any,
+    **named: Any,
+) -> None:
+    """SGLang would give every other reply of a receipt's batch an empty one, whoever sent it."""
+    info = {k: rows for k, rows in customized_info.items() if k != RECEIPT or any(rows[index])}
+    original(manager, meta_info, state, info, index, *more, **named)
+
+
 def stamp_of(message: Any) -> dict[str, Any]:
     """Empty for a message to the scheduler that is no request, or that has no stamp."""
     params = getattr(getattr(message, "sampling_params", None), "custom_params", None)
