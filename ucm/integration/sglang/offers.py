@@ -96,14 +96,15 @@ class Offers:
     ) -> None:
         ticket, wrapper, pages = ticket_of(req), tree.linker, up_to // tree.page_size
         # The store may have lost the prefix of the last pages while the request ran.
-        with_head = ticket.offered_node is None or (pages > ticket.offered_pages and req.finished())
+        has_grown = pages > ticket.offered_pages
+        with_prefix = ticket.offered_node is None or (has_grown and req.finished())
         has_windows, ticket.offered_pages = len(wrapper._components) > 1, pages
         with self.on_behalf_of(ticket, up_to):
-            if with_head or has_windows:
-                self._offer_again(wrapper, req, with_head)
+            if with_prefix or has_windows:
+                self._offer_again(wrapper, req, with_prefix)
             original(tree, req, up_to=up_to, **kw)
             if has_windows:
-                self._offer_again(wrapper, req, with_head=False)
+                self._offer_again(wrapper, req, with_prefix=False)
 
     def insert(self, original: Original, tree: Any, params: Any) -> Any:
         """Under a length limit, only the insert's result tells which nodes may be stored."""
@@ -123,9 +124,9 @@ class Offers:
             parent = legacy.parent_hash(wrapper.cache, node_id)
             original(wrapper, node_id, _Approved(transfers, self._author.label, parent))
 
-    def _offer_again(self, wrapper: Any, req: Any, with_head: bool) -> None:
+    def _offer_again(self, wrapper: Any, req: Any, with_prefix: bool) -> None:
         ticket, node, tree = ticket_of(req), req.last_node, wrapper.cache
-        if self._author is None or (not with_head and node == ticket.offered_node):
+        if self._author is None or (not with_prefix and node == ticket.offered_node):
             return
         ticket.offered_node = node
         # A streaming session has a stand-in for a node, and a decode server leaves the prompt's
@@ -134,7 +135,7 @@ class Offers:
             return
         if _is_on_offer(wrapper, node):
             return
-        offers = _offers(wrapper, node, with_head)
+        offers = _offers(wrapper, node, with_prefix)
         is_fit = offers and (self._limit is None or self._limit.is_fit(tree, node))
         if is_fit and self.submit(_Approved(offers, self._author.label)):
             legacy.add_pending_offload(wrapper, node, tree.inc_lock_ref(node).to_dec_params())
@@ -204,7 +205,7 @@ def keys_up_to(tree: Any, node: int) -> Sequence[str]:
 
 
 @contained("reading SGLang's tree", ())
-def _offers(wrapper: Any, node: int, with_head: bool) -> list[Offer]:
+def _offers(wrapper: Any, node: int, with_prefix: bool) -> list[Offer]:
     tree = wrapper.cache
     if tree.get_last_hash_value(node) is None:
         return []
@@ -213,12 +214,12 @@ def _offers(wrapper: Any, node: int, with_head: bool) -> list[Offer]:
         kind = component.component_type.name
         if kind != "FULL":
             offers.append((_window if kind == "SWA" else _state)(tree, node, component))
-        elif with_head:
-            offers.append(_head(tree, node))
+        elif with_prefix:
+            offers.append(_prefix(tree, node))
     return [offer for offer in offers if offer and offer.name in wrapper.cache_linker.pools]
 
 
-def _head(tree: Any, node: int) -> Offer | None:
+def _prefix(tree: Any, node: int) -> Offer | None:
     keys = keys_up_to(tree, node)
     slots = tree.path_device_indices(node)
     return Offer(KV, keys, slots) if len(slots) == len(keys) * tree.page_size else None

@@ -37,7 +37,7 @@ class Table:
     window: int | None
 
     @property
-    def has_tail(self) -> bool:
+    def has_edge(self) -> bool:
         """Whether the pages that a hit needs are not simply its last few. See `Needs`."""
         return self.kind in ("chunk", "draft")
 

@@ -52,8 +52,8 @@ class Scheduler:
         self._hash_size = manager.block_pool.hash_block_size
         self._sole_adapters: dict[int, Adapter | None] = {}  # by the workers' id for them
         self._needs = Needs(manager, tables, events.page_size)
-        # Other hosts would have to follow the head, and a tail needs a second read after the first.
-        self.heads = Heads(events.page_size, may_mix and not (deputies or self._needs.tails))
+        # Other hosts would have to follow the head, and edges need a second read after the first.
+        self.heads = Heads(events.page_size, may_mix and not (deputies or self._needs.edges))
         alignment = manager.kv_cache_config.cache_hit_alignment_tokens or events.page_size
         has_states = any(table.kind == "state" for table in tables)
         self._has_states_within_pages = has_states and alignment < events.page_size
@@ -127,7 +127,7 @@ class Scheduler:
             if requests.poll(ticket) is Outcome.PENDING:
                 return None
         lengths = self.hosts.possible(ticket, prefix, requests.lookup(ticket, prefix))
-        pages = self._with_tails(ticket, lengths) if self._needs.tails else max(lengths, default=0)
+        pages = self._with_edges(ticket, lengths) if self._needs.edges else max(lengths, default=0)
         if pages is None or not self._is_on_every_host(ticket, pages):
             return None
         if self._needs.has_windows:
@@ -328,7 +328,7 @@ class Scheduler:
         requests = self.cache.requests
         may_look = ticket.head_end or requests.poll(ticket) is not Outcome.PENDING
         if may_look and requests.wants_second_look(ticket, ticket.device_tokens):
-            ticket.are_tails_fetched = False
+            ticket.are_edges_fetched = False
             requests.fetch(ticket, prefix)
         return requests.hurry(ticket) is not Outcome.PENDING
 
@@ -349,17 +349,17 @@ class Scheduler:
             # The state that vLLM keeps for the prompt's end is seldom at the end of a page.
             request.shared_prefix_boundary = first + len(prefix.keys) * size
 
-    def _with_tails(self, ticket: VllmTicket, lengths: Sequence[int]) -> int | None:
-        """The longest of these hits that has its tails too, or None while those are being read."""
+    def _with_edges(self, ticket: VllmTicket, lengths: Sequence[int]) -> int | None:
+        """The longest of these hits that has its edges too, or None while those are being read."""
         requests, first = self.cache.requests, ticket.device_tokens // self._page_size
         ends = [first + pages for pages in lengths]
-        end = self._needs.longest_with_tails(ticket, ends, requests)
-        if ends and end != ends[-1] and requests.has_lower_tiers and not ticket.are_tails_fetched:
-            ticket.are_tails_fetched = True
+        end = self._needs.longest_with_edges(ticket, ends, requests)
+        if ends and end != ends[-1] and requests.has_lower_tiers and not ticket.are_edges_fetched:
+            ticket.are_edges_fetched = True
             requests.fetch(ticket, self._needs.missing(ticket, ends[-1]))
             if requests.hurry(ticket) is Outcome.PENDING:
                 return None
-            end = self._needs.longest_with_tails(ticket, ends, requests)
+            end = self._needs.longest_with_edges(ticket, ends, requests)
         if end is None:
             return 0
         is_pinned = end - first in requests.lookup(ticket, self._needs.missing(ticket, end))

@@ -23,7 +23,7 @@ class VllmTicket(Ticket):
 
     # While it waits:
     device_tokens: int = 0
-    are_tails_fetched: bool = False
+    are_edges_fetched: bool = False
     hit_tokens: int = 0  # that ucm loads before its next chunk
 
     # While it runs:
@@ -55,8 +55,8 @@ class Needs:
     Most pools are needed whole, or for a fixed window. But chunked attention (Llama 4) reads back
     to the start of the chunk in which the hit ends, and a DFlash or DSpark draft reads only the
     window before the end of the request, however short the hit is. The pages from there to the end
-    of the hit are that pool's tail, which may be empty. So a lookup has two steps: the other pools
-    say where the hit could end, and then the tails are looked for.
+    of the hit are that pool's edge, which may be empty. So a lookup has two steps: the other pools
+    say where the hit could end, and then the edges are looked for.
 
     All pages are counted from the start of the request.
     """
@@ -67,37 +67,37 @@ class Needs:
         self._page_size = page_size
         self._windows = {t.format.pool: t.window for t in tables if t.window is not None}
         self.has_windows = bool(self._windows)
-        self.tails = [table for table in tables if table.has_tail]
+        self.edges = [table for table in tables if table.has_edge]
 
     def missing(self, ticket: VllmTicket, end: int | None = None) -> Prefix:
-        """The pages from the device's last to `end`. Without one, all that may hit, but no tail."""
+        """The pages from the device's last to `end`. Without one, all that may hit, but no edge."""
         first = ticket.device_tokens // self._page_size
         last = first if end is None else end
-        tails = {t.format.pool: last - self._tail_start(t, ticket, last) for t in self.tails}
+        edges = {t.format.pool: last - self._edge_start(t, ticket, last) for t in self.edges}
         # vLLM must compute the last token, or it would rewrite a shared block or advance a state
         # twice.
         if end is None:
             end = ticket.request.get_max_cache_hit_length() // self._page_size
-        return Prefix(ticket.keys()[first:end], self._windows | tails, ticket.device_tokens)
+        return Prefix(ticket.keys()[first:end], self._windows | edges, ticket.device_tokens)
 
     def whole(self, ticket: VllmTicket) -> Prefix:
         """What the longest hit would need if the device had nothing."""
         cold = replace(ticket, device_tokens=0)
         return self.missing(cold, ticket.request.get_max_cache_hit_length() // self._page_size)
 
-    def longest_with_tails(
+    def longest_with_edges(
         self, ticket: VllmTicket, ends: Sequence[int], requests: Requests
     ) -> int | None:
-        """The last of the ascending `ends` whose tails are whole in RAM."""
+        """The last of the ascending `ends` whose edges are whole in RAM."""
 
         def first_gap(table: Table, end: int) -> int:
-            start = self._tail_start(table, ticket, end)
+            start = self._edge_start(table, ticket, end)
             return start + requests.pages_in_ram(table.format.pool, ticket.keys()[start:end])
 
         limit = None
         for end in reversed(ends):
             if limit is None or end <= limit:
-                limit = min(first_gap(table, end) for table in self.tails)
+                limit = min(first_gap(table, end) for table in self.edges)
                 if limit == end:
                     return end
         return None
@@ -106,7 +106,7 @@ class Needs:
         """Where to load `prefix`. `groups` are the request's tables of blocks."""
         # vLLM has given a draft the window before the hit's end, which nobody has stored. Left in
         # the request's table, those blocks could enter vLLM's own cache unwritten.
-        for table in self.tails:
+        for table in self.edges:
             if table.kind == "draft":
                 manager = self._managers[table.group]
                 manager.remove_skipped_blocks(request.request_id, request.num_tokens)
@@ -137,7 +137,7 @@ class Needs:
         keys = prefix.keys[start - first :]
         return Run(table.format.pool, keys, [block.block_id for block in targets])
 
-    def _tail_start(self, table: Table, ticket: VllmTicket, end: int) -> int:
+    def _edge_start(self, table: Table, ticket: VllmTicket, end: int) -> int:
         manager = self._managers[table.group]
         reader = ticket.request.num_tokens if table.kind == "draft" else end * self._page_size
         block = manager.get_num_skipped_tokens(reader) // manager.block_size
