@@ -73,7 +73,8 @@ def test_without_a_head_it_is_as_quick_as_the_better_fixed_policy(policy, pages,
 
 @pytest.mark.parametrize("ratio", SPEEDS)
 @pytest.mark.parametrize(
-    ("new_pages", "decode_steps", "clients"), [(1, 0, 8), (64, 0, 32), (384, 0, 16), (1, 100, 16)]
+    ("new_pages", "decode_steps", "clients"),
+    [(1, 0, 8), (64, 0, 32), pytest.param(384, 0, 16, marks=pytest.mark.long), (1, 100, 16)],
 )
 def test_a_saturated_server_loses_no_throughput(ratio, new_pages, decode_steps, clients):
     seconds = {}

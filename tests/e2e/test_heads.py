@@ -62,16 +62,14 @@ def preemptions(server):
     return metric(server, "vllm:num_preemptions_total") if is_vllm else 0
 
 
-OTHERS = ["mla", "tp2", "vllm_tp2", "vllm_mla"]
+SERVERS = {"tp1", "tp2", "mla", "sliding_window", "vllm_tp1", "vllm_tp2", "vllm_mla", "vllm_window"}
 
 
-@on(
-    "sliding_window",
-    "tp1",
-    "vllm_tp1",
-    "vllm_window",
-    long=[*OTHERS, "self_draft", "mamba", "vllm_sync", "vllm_mamba"],
-)
+def usually_on(*kinds, more=()):
+    return on(*kinds, long=sorted(SERVERS.union(more).difference(kinds)))
+
+
+@usually_on("sliding_window", "vllm_tp1", more=["self_draft", "mamba", "vllm_sync", "vllm_mamba"])
 def test_the_tail_is_a_hit_and_the_head_is_not(server, stalled):
     (ids, on_device), before = stalled(then="sound 0"), preemptions(server)
     reply = server.generate(ids, timeout_s=30)
@@ -87,7 +85,7 @@ def test_the_tail_is_a_hit_and_the_head_is_not(server, stalled):
     assert preemptions(server) == before and not reply.meta.get("num_retractions")
 
 
-@on("tp1", "vllm_tp1", long=[*OTHERS, "sliding_window", "vllm_window"])
+@usually_on("vllm_tp1")
 def test_a_read_that_fails_is_only_more_computing(server, stalled):
     ids, on_device = stalled(then="failing 0")
     reply = server.generate(ids, timeout_s=30)
@@ -96,7 +94,7 @@ def test_a_read_that_fails_is_only_more_computing(server, stalled):
     assert (reply.cached_tokens, match["head_tokens"], match["miss"]) == (0, HEAD, "tier_error")
 
 
-@on("tp1", "vllm_tp1", long=[*OTHERS, "sliding_window", "vllm_window"])
+@usually_on("tp1")
 def test_an_abort_in_mid_read_leaves_nothing_behind(server, stalled, tmp_path):
     ids, on_device = stalled(then="stalled 0")
     is_vllm = isinstance(server, VllmServer)
