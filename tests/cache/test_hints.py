@@ -4,6 +4,7 @@ import json
 import queue
 import threading
 
+import msgspec
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -73,6 +74,24 @@ KINDS = st.sampled_from(["cpu.retain", "cpu.release", "cpu.invalidate", "kv.fetc
 def test_nothing_that_is_sent_raises_or_keeps_for_longer_than_an_hour(sent):
     for form in (sent, json.dumps(sent)):
         assert 0 <= read_wishes(None, None, form, "session").label.keep_s <= 3600
+
+
+@pytest.mark.parametrize("sent", ["{", envelope(("cpu.retain", {"ttl_s": "soon"}))])
+def test_nor_where_the_errors_of_msgspec_are_no_value_errors(sent, monkeypatch):
+    """So it is up to its release 0.20, and neither engine asks for a later one."""
+
+    def as_in_0_20(function):
+        def call(*args, **named):
+            try:
+                return function(*args, **named)
+            except msgspec.DecodeError as error:
+                raise msgspec.MsgspecError(str(error)) from None
+
+        return call
+
+    monkeypatch.setattr(msgspec, "convert", as_in_0_20(msgspec.convert))
+    monkeypatch.setattr(msgspec.json, "decode", as_in_0_20(msgspec.json.decode))
+    assert read_wishes(None, None, sent, "session").label.keep_s == 0
 
 
 def hinted(rig, *actions, keys=(), salt=None, wishes=None):

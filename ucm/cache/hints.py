@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, MsgspecError, Struct
 
 from ucm.logger import init_logger
 
@@ -68,7 +68,7 @@ def read_hints(envelope: object, session_id: object = None) -> Hints | None:
         if isinstance(envelope, str):
             envelope = msgspec.json.decode(envelope)
         actions = msgspec.convert(envelope, _Envelope, from_attributes=True).actions
-    except (ValueError, RecursionError):
+    except (MsgspecError, ValueError, RecursionError):
         logger.warning_limit(
             'A request\'s "kv_hints" are ignored: they must be an object with "protocol_version": '
             '"0.1" and a list of at most %d "actions"',
@@ -82,7 +82,7 @@ def read_hints(envelope: object, session_id: object = None) -> Hints | None:
             if action.action_version.partition(".")[0] == "1" and action.action_id not in seen:
                 seen.add(action.action_id)
                 _add(hints, action, session_id)
-        except ValueError as error:
+        except (MsgspecError, ValueError) as error:
             logger.warning_limit(
                 'An action in a request\'s "kv_hints" is ignored, since %s is missing or wrong. '
                 "docs/routers.md gives the forms",

@@ -50,12 +50,12 @@ def is_harmless(body: Mapping[str, Raw]) -> bool:
         hints = msgspec.json.decode(body["kv_hints"], type=_Envelope | list[_Envelope | None])
         msgspec.msgpack.encode(hints)
         return not isinstance(hints, list) or len(hints) == _batch_size(body)
-    except (ValueError, OverflowError):
+    except (msgspec.MsgspecError, ValueError, OverflowError):
         return False
 
 
 def _batch_size(body: Mapping[str, Raw]) -> int | None:
-    """None for one prompt. Raises ValueError if that is not a list of tokens."""
+    """None for one prompt. Raises an error if that is not a list of tokens."""
     for name in ("text", "input_ids"):
         if prompts := msgspec.json.decode(body.get(name, b"null"), type=list[Raw] | None):
             return len(prompts) if bytes(prompts[0])[:1] in (b'"', b"[") else None

@@ -154,7 +154,7 @@ def _read(call: _Call, body: bytes, route: Any) -> bytes:
     try:
         whole: dict[str, Any] = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
         fields = {name: msgspec.json.decode(whole[name]) for name in _FIELDS if name in whole}
-    except (ValueError, RecursionError):
+    except (msgspec.MsgspecError, ValueError, RecursionError):
         return body
     call.fields = fields
     if "kv_hints" in whole:
