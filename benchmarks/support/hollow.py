@@ -206,6 +206,7 @@ def pair(engine: type[Hollow], tp: int, *caches: str) -> Iterator[list[Hollow]]:
         for each, cache in zip(both, caches, strict=True):
             events = each.server.log.events()
             assert bool(events) == (cache in (UCM, PATIENT_UCM)), "ucm runs in the wrong server"
-            for event in events:  # An error fails the run when its server is closed.
+            for event in events:
+                assert event.level in "IW", event.message
                 if event.level == "W":
                     print(f"ucm has warned: {event.message}")
