@@ -1,7 +1,6 @@
-"""Single requests to vLLM with ucm and each rival: a RAM hit, a miss, and a hit after a kill.
+"""Single requests to vLLM with ucm and each rival: a RAM hit, and a hit after a kill.
 
-A hit restores 1,024 of a prompt's 1,040 tokens. A miss is a new prompt of 256 tokens, and the
-servers for its first row are started four times. For the last row, the server is killed a second
+A hit restores 1,024 of a prompt's 1,040 tokens. For the last row, the server is killed a second
 after it has computed a prompt. peers/vllm_connectors.py describes the servers.
 
 vLLM loads a hit in steps of their own, and sleeps for a millisecond after each. With the copy of 16
@@ -12,18 +11,16 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
 from functools import partial
 
 from benchmarks.peers import vllm_connectors as connectors
 from benchmarks.peers.vllm_connectors import PLAIN, UCM, flush
-from benchmarks.support.measure import interleave, timed
+from benchmarks.support.measure import interleave
 from benchmarks.support.results import Row, row
 from tests.support import models
 from tests.support.vllm_server import VllmServer
 
 HIT_TOKENS, PROMPT_TOKENS = 1024, 1040
-MISS_TOKENS, NEW_TOKENS = 256, 4
 # The caches write to disk in the background, and have no common way to say that they are done.
 WRITE_S = 1
 
@@ -62,25 +59,6 @@ def compare_hits(ours: VllmServer, name: str, theirs: VllmServer, runs: int) -> 
     return row(measure, "ms", times[UCM], against, times[name], target, at_most=True)
 
 
-def compare_misses(name: str, starts: int, runs: int) -> Row:
-    """Two processes of one program differ a little in speed, so the servers start anew."""
-
-    def rate(server: VllmServer) -> float:
-        ids = models.prompt(MISS_TOKENS)
-        return (MISS_TOKENS + NEW_TOKENS) / timed(lambda: server.generate(ids, NEW_TOKENS))
-
-    rates: dict[str, list[float]] = {UCM: [], name: []}
-    for start in range(starts):
-        with ExitStack() as stack:
-            order = (name, UCM) if start % 2 else (UCM, name)
-            servers = {each: stack.enter_context(connectors.serving(each)) for each in order}
-            actions = {each: partial(rate, server) for each, server in servers.items()}
-            for each, samples in interleave(actions, runs).items():
-                rates[each] += samples
-    target = 0.98 if name == PLAIN else None
-    return row("Throughput when nothing hits", "tokens/s", rates[UCM], name, rates[name], target)
-
-
 def restored_after_kill(server: VllmServer) -> int:
     ids = store(server)
     server.kill()
@@ -94,6 +72,4 @@ def run(long: bool) -> Iterator[Row]:
             with connectors.serving(name) as theirs:
                 yield compare_hits(ours, name, theirs, 100 if long else 40)
         kept = restored_after_kill(ours)
-    for name in connectors.rivals():
-        yield compare_misses(name, 4 if long or name == PLAIN else 1, 100 if long else 40)
     yield row("Restored after a kill and a restart", "tokens", [kept], "All", [HIT_TOKENS], 1)

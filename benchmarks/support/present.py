@@ -37,7 +37,6 @@ class Pick(NamedTuple):
 _AGENTS = "vllm_peers", "Throughput under vLLM, agents"
 _DOCUMENTS = "vllm_peers", "Throughput under vLLM, long documents"
 _VLLM_HIT = "vllm_requests", "First token after a RAM hit"
-_VLLM_MISS = "vllm_requests", "Throughput when nothing hits"
 _OWN = "vLLM's offloading"
 _GPU_HIT = "A hit in SGLang's own cache"
 _PLAIN = "The fastest plain client, plus the cipher"
@@ -45,14 +44,33 @@ _LIMIT = "A fixed limit"  # on the time that ucm adds
 _EVEN = "First token, idle; a load takes 1 of"
 _EVEN_TITLE = "first token from an SSD that is as fast as prefill"
 _ALONE = "Loading or computing alone"
+
+
+def _paces(server: str, peer: str, against: str) -> list[Pick]:
+    """The rates of hits against the engine's own offloading, and then the costs."""
+    name = server.removesuffix(" TP 1")
+    rates = [
+        Pick("pace", f"{server}, {hits}: through", peer, f"{name}, no model: {hits}", against)
+        for hits in ("RAM hits", "SSD hits")
+    ]
+    what = f"{name}, no model: scheduler's CPU time for"
+    return rates + [
+        Pick("pace", f"{server}, {kind}: sched", "No plugin", f"{what} {kind}", "No plugin")
+        for kind in ("short new prompts", "device hits")
+    ]
+
+
+_SGLANG_PACES = _paces("SGLang TP 1", "HiCache", "HiCache")
+_VLLM_PACES = _paces("vLLM TP 1", "Offloading", _OWN)
 # fmt: off
 _IN_README = [
     Pick("payoff_ssd", _EVEN, "", f"SGLang: {_EVEN_TITLE}", _ALONE),
     Pick("payoff_vllm", _EVEN, "", f"vLLM: {_EVEN_TITLE}", _ALONE),
     Pick(*_AGENTS, "Offloading", "vLLM: throughput for agents", _OWN),
     Pick(*_DOCUMENTS, "Offloading", "vLLM: throughput for long documents", _OWN),
-    Pick(*_VLLM_MISS, "Offloading", "vLLM: throughput when nothing hits", _OWN),
     Pick(*_VLLM_HIT, "Offloading", "vLLM: first token after a RAM hit", _OWN),
+    *_VLLM_PACES[:2],
+    *_SGLANG_PACES[:2],
     Pick("lookup", "Lookup of 512 pages on SSD", "HiCacheFast",
          "SGLang: lookup of 512 pages on SSD", "HiCache's fast file store"),
     Pick("scheduler_time", "Scheduler time added to a 32k-token RAM hit", "",
@@ -60,14 +78,15 @@ _IN_README = [
 ]
 _IN_PERFORMANCE = [
     *_IN_README,
+    *_VLLM_PACES[2:],
+    *_SGLANG_PACES[2:],
+    *_paces("SGLang TP 2", "HiCache", "HiCache"),
     Pick(*_AGENTS, "LMCache", "vLLM: throughput for agents", "LMCache"),
     Pick(*_VLLM_HIT, "A hit", "vLLM: first token after a RAM hit", "A hit in vLLM's own cache"),
-    Pick(*_VLLM_MISS, "No connector", "vLLM: throughput when nothing hits", "No connector"),
     Pick("server_hits", "First token, 2,048-token prefix in RAM", "a hit",
          "SGLang: first token after a RAM hit", _GPU_HIT),
     Pick("server_hits", "First token, 2,048-token prefix on SSD", "a hit",
          "SGLang: first token after an SSD hit", _GPU_HIT),
-    Pick("server_misses", "Throughput", "", "SGLang: throughput when nothing hits", "No plugin"),
     Pick("fetch_hint", "First token after a fetch hint, vLLM", "Another",
          "vLLM: first token after a fetch hint", "Another RAM hit"),
     Pick("fetch_hint", "First token after a fetch hint, SGLang", "Another",
