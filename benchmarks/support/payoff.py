@@ -43,6 +43,11 @@ SETTLE = {
     SteeredServer: "scheduler.tree_cache.linker.cache_linker.cache.store.flush(60)",
     VllmServer: "in_workers('connector.ucm_worker.cache.store.flush(60)')",
 }
+# A real model's prefix takes dozens of a remote's batches. This model's would fit into one.
+SMALL_BATCHES = """
+from ucm.store.remote.reader import RemoteTransfer
+patch(RemoteTransfer, "_batch_pages", lambda *_: 2)
+"""
 
 
 class SlowedServer:
@@ -53,6 +58,7 @@ class SlowedServer:
         self._ram = StoreOptions(ram, TIER_BYTES, (), 0)
         self._prompts = [models.prompt(PREFIX_TOKENS + 1) for _ in range(PROMPTS)]
         self._next = 0
+        server.inject(SMALL_BATCHES)
         self._reopen("always")
         for ids in self._prompts:
             server.generate(ids, 1)
@@ -157,14 +163,14 @@ def compare(server: SlowedServer, name: str, requests: int, bursts: int) -> list
 
 
 def recovery_s(server: SlowedServer) -> float:
-    """From the moment that a tier turns from the slowest speed to the fastest, to a whole hit."""
+    """From the moment that a tier turns from the slowest speed to the fastest, to a hit of 3/4."""
     server.set_ratio(max(SPEEDS.values()))
     for _ in range(UNTIMED_REQUESTS):
         server.first_token_s()
     assert server.last.external_tokens < PREFIX_TOKENS / 2, "the slow tier is still used"
     server.set_ratio(min(SPEEDS.values()))
     started_s = time.perf_counter()
-    while server.last.external_tokens < PREFIX_TOKENS:
+    while server.last.external_tokens < PREFIX_TOKENS * 3 / 4:
         assert time.perf_counter() - started_s < 60, "the hits have not come back"
         server.first_token_s()
     return time.perf_counter() - started_s

@@ -30,6 +30,7 @@ class Read:
     key: object = "key"
     tier: Tier = Tier.DISK
     arrived: float = 0.0
+    is_coarse: bool = False
 
     @property
     def gap(self):

@@ -115,6 +115,8 @@ def test_a_fetch_ends_where_it_meets_the_head(make_rig, remote_url, tier):
             <= wait_until(lambda: requests.head_end(ticket, 0), "a head")
             <= 5 * PAGE_SIZE
         )
+        [read] = getattr(requests.payoff, tier).reads
+        assert read.is_coarse == (tier == "remote")  # These few pages are one batch there.
         requests.took_head(ticket, 0, 0, 3 * PAGE_SIZE)
         requests.fetch(ticket, after(keys, 3))
         assert requests.poll(ticket) is Outcome.PENDING

@@ -116,6 +116,11 @@ def test_a_busy_server_computes_no_head_in_place_of_a_read_that_pays():
     assert head(measured(disk=40), crowd=(1000, 1000)) == PAGES
 
 
+def test_a_read_that_cannot_be_cut_short_is_waited_for_or_replaced_whole():
+    assert head(measured(disk=1 / 2), Read(0, PAGES, is_coarse=True)) == 0
+    assert head(measured(disk=2), Read(0, PAGES, is_coarse=True)) == PAGES
+
+
 def test_a_hiccup_of_a_fast_tier_costs_only_a_short_head():
     assert head(measured(disk=1 / 8), now=0.01) == 0
     assert 0 < head(measured(disk=1 / 8), now=0.03) < PAGES / 3

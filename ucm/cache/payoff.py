@@ -127,7 +127,8 @@ class Payoff:
             is_due = is_first and wait_s > SLACK_S and not crowd.weight and end < gap.stop
             return end if is_due else 0
         share = FAST_SHARE * min(len(tier.reads), 2) + crowd.weight
-        if crowd.ready or alone_s < share * self._prefill_s(gap[0], gap.stop):
+        is_fast = alone_s < share * self._prefill_s(gap.start, gap.stop)
+        if crowd.ready or is_fast or read.is_coarse:
             return 0 if self.is_worth_waiting(wait) else gap.stop
         spare_s = wait_s - ahead_s - self._backlog_s(wait.now) - self.prefill.step_s
         page_s = alone_s / len(gap)

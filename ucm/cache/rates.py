@@ -120,6 +120,7 @@ class Read(Protocol):
     tier: Tier
     key: object
     gap: range
+    is_coarse: bool
     left: float
     arrived: float
     started_at: float

@@ -124,6 +124,7 @@ class Transfer(Protocol):
 
     tier: Tier
     plan: Plan | None  # once the tier has said which pages it has
+    is_coarse: bool  # whether it reads so much at once that `skip` would hardly shorten it
     wanted_pages: int  # the length that it aims for, which is final once it is done
     # On the monotonic clock, and 0 until then. A busy caller learns of both only much later.
     answered_at: float  # when the tier first said whether it has pages
@@ -157,6 +158,7 @@ class DiskTransfer:
     """Reads a plan's pages from the SSD, on the native threads of csrc/store."""
 
     tier = Tier.DISK
+    is_coarse = False
 
     def __init__(self, local: _core.LocalTiers, query: Query, plan: Plan, skipped: int) -> None:
         self.plan: Plan | None = plan
@@ -216,6 +218,7 @@ class Leg:
         self.started_at, self.ended_at = time.monotonic(), 0.0
         self.gap = range(query.start + asked.start, query.start + asked.stop)
         self.key: object = None  # Legs with the same key read the same pages.
+        self.is_coarse = False
         self.left = self.arrived = 0.0  # pages, as the mean over the pools
         self._query = query
         # For each pool: the tiers of its pages, and the run of them that has not arrived.
@@ -244,6 +247,7 @@ class Leg:
             return False
         pools = [(need, bytearray(start) + tiers) for need, start, tiers in plan.needed()]
         self._pools = [each for each in pools if each[0].window is None] or pools
+        self.is_coarse = self.transfer.is_coarse
         self._runs = [range(plan.pages)] * len(self._pools)
         self.key = self._query.keys[self._pools[0][1].find(self.tier)]
         return True

@@ -32,6 +32,7 @@ _POLLS_A_WAIT = 32
 _EARLIER_PAGES = 4096  # within which the pack that holds a page is looked for
 _LEAST_RANGE_BYTES = 8 << 20
 _RANGES_A_READ = 16
+_LEAST_WAVES = 3  # Batches that are read at the same time also end at the same time.
 _REMOTE_RUN = re.compile(bytes([Tier.REMOTE]) + b"+")
 
 
@@ -56,6 +57,7 @@ class RemoteTransfer:
     def __init__(self, link: Link, readers: Workers, query: Query, deadline: float) -> None:
         self.plan: Plan | None = None
         self.wanted_pages = self._skipped = 0
+        self.is_coarse = False
         self.answered_at = self.ended_at = 0.0
         self._link = link
         self._supervisor = link.supervisor
@@ -131,6 +133,7 @@ class RemoteTransfer:
         if self._batches:  # keep the pages that RAM has already from being evicted for the others
             for need, start, _ in plan.needed():
                 self._hold(need.shelf.pin(self._keys[start : plan.pages]).release)
+        self.is_coarse = len(self._batches) < _LEAST_WAVES * self._readers.count
         self.wanted_pages, self.plan = plan.pages, plan
 
     def _batch_pages(self, need: Need, pages: int) -> int:
