@@ -147,6 +147,16 @@ def test_rounding_passes_and_faults_do_not(make_rig, fault, options, alarm):
     assert rig.requests.take_alarm() is Alarm.NONE
 
 
+def test_pages_that_another_request_has_loaded_answer_no_recheck(rig):
+    keys = stored(rig, swapped)
+    assert rig.lookup(keys)[-1] == 3  # Its last page is to be computed again.
+    [run] = rig.runs([*keys, *new_keys(1)])  # The pool still holds what was stored.
+    run.loaded = keys[-1]
+    rig.copies.offload([run], new_ticket(keys).label(0))
+    rig.copies.drain()
+    assert not rig.copies.take_comparisons()
+
+
 def test_heads_that_are_only_padding_are_equal():
     assert distances(*torch.zeros(2, 16, 1, 8)) == 0
 

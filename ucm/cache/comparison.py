@@ -87,7 +87,7 @@ class Comparer:
             runs = [run for run in runs if run.pool.format.chained]
         else:
             runs = [run for run in runs if any(run.pool.numbers)]  # windows, but no states
-        offered = {key for run in runs for key in run.keys}
+        offered = {key for run in runs for key in run.keys[len(run.stored_before()) :]}
         namespace = next(iter(shelves.values())).namespace
         for found in list(self._open):
             recheck = found.recheck
