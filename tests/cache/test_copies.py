@@ -12,7 +12,7 @@ import torch
 from tests.cache.rig import LAYERS, new_keys, new_ticket
 from tests.support.logs import parse, wait_until
 from ucm.cache import offloads
-from ucm.cache.base import Outcome, Prefix, no_cache, open_scheduler_side, open_worker_side
+from ucm.cache.base import Outcome, PageRun, Prefix, no_cache, open_scheduler_side, open_worker_side
 from ucm.identity import Namespace
 from ucm.store import admin
 
@@ -152,6 +152,19 @@ torch.save(rig.compute(list("abcd"))[1], sys.argv[3])
     rig = make_rig()
     rig.empty_ram()
     assert torch.equal(rig.load(list("abcd")), torch.load(tmp_path / "kv"))
+
+
+def test_an_offer_of_pages_that_are_still_stored_ends_without_the_worker(rig, monkeypatch):
+    rig.store(keys := new_keys(4))
+    monkeypatch.setattr(rig.copies.copier, "fence", lambda _: 1 / 0)
+
+    def ends_at_once(keys, **known):
+        run = PageRun(rig.pool, keys, rig.runs(keys)[0].slots, **known)
+        return rig.copies.offload([run], new_ticket(keys).label(0)).is_stored
+
+    assert ends_at_once(keys, only_if_missing=True) and ends_at_once(keys, loaded=keys[-1])
+    assert not ends_at_once(keys) and not ends_at_once(keys, loaded=keys[-2])
+    assert not ends_at_once(keys + new_keys(1), only_if_missing=True)
 
 
 def test_finding_a_prefix_needs_no_torch():

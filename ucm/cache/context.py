@@ -5,9 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ucm.cache.directory import Directory
 from ucm.cache.payoff import Payoff
 from ucm.cache.tickets import Prefix
@@ -28,12 +25,8 @@ CurrentNamespace = Callable[[], Namespace | None]
 
 def unbroken_pages(shelf: Shelf, keys: Sequence[str]) -> int:
     """How many pages come before the first that neither RAM nor the SSD has."""
-    return leading_pages(shelf.locate(keys) != Tier.ABSENT)
-
-
-def leading_pages(is_present: NDArray[np.bool_]) -> int:
-    missing = (~is_present).nonzero()[0]
-    return int(missing[0]) if len(missing) else len(is_present)
+    first_absent = shelf.locate(keys).tobytes().find(Tier.ABSENT)
+    return len(keys) if first_absent < 0 else first_absent
 
 
 class Shelves:

@@ -49,6 +49,11 @@ class _BarredError(Exception):
     """The job's request arrived before a clear of its pages. The RAM tier has counted them."""
 
 
+def _stored_pages(run: PageRun, shelf: Shelf) -> int:
+    """How many of the run's first pages need no copy."""
+    return unbroken_pages(shelf, old) if (old := run.stored_before()) else 0
+
+
 def _commit(writes: Sequence[Reservation]) -> None:
     with ExitStack() as stack:
         for write in [stack.enter_context(write) for write in writes]:
@@ -113,6 +118,9 @@ class Offloads:
             return self._drop("suspended", runs)
         if not runs:
             return self._drop("error", runs)
+        # Most offers after a hit end here, which costs less than waking the worker.
+        if all(_stored_pages(run, shelves[run.pool.name]) == len(run.keys) for run in runs):
+            return Offload(is_stored=True)
         self.poll()
         if len(self._jobs) >= MAX_QUEUED_JOBS:
             return self._drop("queue_full", runs)
@@ -194,8 +202,7 @@ class Offloads:
                 layout, shelf = run.pool.layout, shelves[run.pool.name]
                 page_bytes = layout.part_bytes * len(run.pool.parts)
                 step = max(1, BATCH_BYTES // page_bytes)
-                first = unbroken_pages(shelf, old) if (old := run.stored_before()) else 0
-                for start in range(first, len(run.keys), step):
+                for start in range(_stored_pages(run, shelf), len(run.keys), step):
                     keys = run.keys[start : start + step]
                     if writes and len(keys) * page_bytes > room_bytes:
                         end_batch()

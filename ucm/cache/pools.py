@@ -64,7 +64,7 @@ class PageRun:
     loaded: str | None = None
 
     def stored_before(self) -> Sequence[str]:
-        if self.loaded in self.keys:
+        if self.loaded and self.loaded in self.keys:
             return self.keys[: self.keys.index(self.loaded) + 1]
         return self.keys if self.only_if_missing else ()
 

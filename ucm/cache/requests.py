@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from ucm.cache.comparison import Comparison, Recheck
-from ucm.cache.context import Context, leading_pages, unbroken_pages
+from ucm.cache.context import Context, unbroken_pages
 from ucm.cache.errands import Errands
 from ucm.cache.fetch import Fetches
 from ucm.cache.leases import Leases
@@ -202,7 +202,8 @@ class CachedRequests:
     @contained("a lookup", 0)
     def pages_in_ram(self, pool: str, keys: Sequence[Any]) -> int:
         shelf = self._shelves.by_pool().get(pool)
-        return len(keys) if shelf is None else leading_pages(shelf.locate(keys) == Tier.HOST)
+        rest = shelf.locate(keys).tobytes().lstrip(bytes([Tier.HOST])) if shelf else b""
+        return len(keys) - len(rest)
 
     @contained("a receipt", None)
     def receipt(self, ticket: Ticket, prompt: Prefix) -> Receipt | None:
