@@ -154,6 +154,22 @@ def test_acks_keep_their_order_when_jobs_fail_or_are_shed(engine, monkeypatch):
     assert engine.store.flush(60) and engine.store.stats()["host"].pages == 4
 
 
+@pytest.mark.parametrize(
+    ("theirs", "left", "more_votes"), [([2, 1], 0, 0), ([1, 1], 1, 0), ([2, 0], 0, 2)]
+)
+def test_one_vote_ends_offloads_unless_a_rank_has_a_failure(
+    engine, monkeypatch, theirs, left, more_votes
+):
+    for _ in range(2):
+        engine.compute(models.prompt(32))
+    engine.linker.cache.copies.drain()
+    monkeypatch.setattr(engine.linker.stage, "minimum", lambda ours: list(map(min, ours, theirs)))
+    monkeypatch.setattr(engine.tree, "_all_reduce_attn_groups", reduce := mock.Mock())
+    engine.step()
+    assert len(engine.tree.linker.pending_offloads) == engine.linker.offers.count_ended() == left
+    assert reduce.call_count == more_votes
+
+
 def test_reset_waits_for_the_offload_that_reads_the_pool(engine, monkeypatch):
     gate = Gate(monkeypatch, engine.linker.cache.copies.copier, "offload")
     ids = models.prompt(160)

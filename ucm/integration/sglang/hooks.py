@@ -189,6 +189,7 @@ _SINCE_1_0 = (
     _linked(f"{_WRAPPER}._tail_hashes", "self key result device_hit_len", "admission.tail_hashes"),
     _linked(f"{_WRAPPER}._sync_restorable_prefix", "self restorable num_pages device_hit_pages",
             "stage.agree_on_hit"),
+    _linked(f"{_TREE}._commit_linker_offloads", "self", "end_offloads"),
     _linked(f"{_WRAPPER}._start_prefetch_load", "self request state pages restorable submit",
             "start_prefetch"),
 

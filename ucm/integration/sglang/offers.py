@@ -18,6 +18,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -175,8 +176,13 @@ class Offers:
             self._cache.copies.drain()
         return bool(self._offloads.popleft().is_stored)
 
-    def forget_ended(self) -> None:
-        self._offloads.clear()
+    def are_stored(self, count: int) -> bool:
+        return all(offload.is_stored for offload in islice(self._offloads, count))
+
+    def forget_ended(self, count: int | None = None) -> None:
+        """Forgets the oldest `count`, or all."""
+        for _ in range(len(self._offloads) if count is None else count):
+            self._offloads.popleft()
 
     def flush_cache(self, original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
         """Waits for the offloads first, because SGLang refuses a flush while any is under way."""

@@ -161,6 +161,17 @@ class UcmDirectLinker(UnifiedCacheLinker):
     def num_completed_offloads(self) -> int:
         return self.offers.count_ended()
 
+    def end_offloads(self, original: Original, tree: Any) -> None:
+        """Around SGLang's two votes on ended offloads. While all is well, one says as much."""
+        ended = tree.linker.num_completed_offloads()
+        is_well = self.offers.are_stored(ended) and not self.alarms.is_raised()
+        count, is_well_everywhere = self.stage.minimum([ended, is_well])
+        if not is_well_everywhere:
+            original(tree)
+        elif count:
+            self.offers.forget_ended(count)
+            tree.linker.commit_completed_offloads([True] * count)
+
     def pop_completed_offload(self) -> bool:
         is_stored = self.offers.pop_ended()
         return not self.alarms.is_raised() and is_stored
