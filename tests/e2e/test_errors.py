@@ -30,6 +30,7 @@ def register():
 RANK_1_RAISES = """
 from sglang.srt.runtime_context import get_parallel
 import ucm.store
+from ucm.cache.context import Shelves
 
 def fail(*_, **__):
     print("RAISED IN", PATH, flush=True)
@@ -38,6 +39,7 @@ def fail(*_, **__):
 if get_parallel().tp_rank == 1:
     owner, name = PATH.split(".")
     patch(getattr(ucm.store, owner), name, fail)
+    patch(Shelves, "may_read", lambda *_: True)  # or else no fetch would begin
 """
 
 # Once the file SPOIL exists, the last rank's copy path gets one value of each load wrong.

@@ -11,6 +11,7 @@ from tests.support.shared_servers import on
 HOLD = """
 import os
 from types import SimpleNamespace
+from ucm.cache.context import Shelves
 from ucm.store import Leg, Outcome, Query, Store, Tier
 
 class Held:
@@ -34,6 +35,7 @@ def hold(store, query, *args, fetch=Store.fetch, **options):
     return Held()
 
 patch(Store, "fetch", hold)
+patch(Shelves, "may_read", lambda *_: True)
 """
 HELD_TOKENS = 75 * 16 + 10
 

@@ -254,12 +254,15 @@ def test_pause_sleep_and_an_external_reset_leave_the_store_alone(server):
 def test_no_exception_of_the_store_reaches_a_request(server):
     raises = """
     import ucm.store
+    from ucm.cache.context import Shelves
 
     def fail(*_, **__):
         raise RuntimeError("injected into " + PATH)
 
     owner, name = PATH.split(".")
     patch(getattr(ucm.store, owner), name, fail)
+    if PATH == "Store.fetch":  # Otherwise none would begin.
+        patch(Shelves, "may_read", lambda *_: True)
     """
     server.log.expect_errors("load_failed")
     in_scheduler = ["Store.fetch", "Store.lookup", "Shelf.locate", "Hit.mark_used"]
