@@ -17,7 +17,7 @@ from ucm.store import Leg, Outcome, Query, Store, Tier
 class Held:
     elapsed_ms, outcome, wanted_pages, staged_pages = 1.0, Outcome.WHOLE, 0, 0
     ram_pages = skipped = found_pages = 0
-    legs = [Leg(SimpleNamespace(tier=Tier.DISK), Query([], [], None), range(0))]
+    legs = [Leg(SimpleNamespace(tier=Tier.DISK), Query([], [], None), range(0), 0.0)]
 
     def done(self):
         return os.path.exists(GO)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.stores import FORMAT, chain, eventually, in_ram, on_ssd_only, put, restore
-from ucm.store import Label, Need, Outcome, PageFormat, Query, Tier, admin
+from ucm.store import Label, Need, Outcome, PageFormat, Query, Tier, admin, fetch
 
 KEYS, LABEL = chain("a", 12), Label(7)
 STATE = PageFormat("state", 5000, chained=False)
@@ -74,3 +74,17 @@ def test_a_staging_pins_no_more_than_it_reports(open_store):
         staging.wait()
         assert staging.staged_pages == 4
         eventually(lambda: shelf.store.stats()["host"].pinned_pages == 4)
+
+
+def test_a_read_that_ends_at_once_still_takes_time(spread, monkeypatch):
+    start = fetch.DiskTransfer.__init__
+
+    def start_and_wait(transfer, *arguments):
+        start(transfer, *arguments)
+        eventually(transfer.done)
+
+    monkeypatch.setattr(fetch.DiskTransfer, "__init__", start_and_wait)
+    with spread.store.fetch(Query(KEYS[:6], [Need(spread)], LABEL), 6, 60) as staging:
+        staging.wait()
+        [leg] = staging.legs
+        assert leg.ended_at > leg.started_at

@@ -213,9 +213,9 @@ class Leg:
     Until its tier has answered, that is all that the tier was asked about, and `key` is None.
     """
 
-    def __init__(self, transfer: Transfer, query: Query, asked: range) -> None:
+    def __init__(self, transfer: Transfer, query: Query, asked: range, started_at: float) -> None:
         self.transfer, self.tier = transfer, transfer.tier
-        self.started_at, self.ended_at = time.monotonic(), 0.0
+        self.started_at, self.ended_at = started_at, 0.0
         self.gap = range(query.start + asked.start, query.start + asked.stop)
         self.key: object = None  # Legs with the same key read the same pages.
         self.is_coarse = False
@@ -384,21 +384,22 @@ class Staging:
         return Hit(local, hashes, needs, max(upto - first, 0))
 
     def _start_round(self, local: _core.LocalTiers, upto: int, remote: Remote | None) -> None:
-        pages = self.staged_pages
+        pages, at = self.staged_pages, time.monotonic()  # A read can end before this returns.
         if self._has_disk and pages < upto:
             plan = Plan(local, self._query, upto, self.skipped)
             if plan.pages > pages:
-                self._run(DiskTransfer(local, self._query, plan, self.skipped), pages, plan.pages)
+                transfer = DiskTransfer(local, self._query, plan, self.skipped)
+                self._run(transfer, range(pages, plan.pages), at)
                 pages = plan.pages
         if remote and pages < upto and (read := remote.read(self._query, upto, self._deadline)):
             read.skip(self.skipped)
-            self._run(read, pages, upto)
+            self._run(read, range(pages, upto), at)
         self._round_local_pages = pages
         self.wanted_pages = max(self.wanted_pages, pages)
 
-    def _run(self, transfer: Transfer, first: int, end: int) -> None:
+    def _run(self, transfer: Transfer, asked: range, started_at: float) -> None:
         self._running.append(transfer)
-        self.legs.append(Leg(transfer, self._query, range(first, end)))
+        self.legs.append(Leg(transfer, self._query, asked, started_at))
 
     def _end_round(self, local: _core.LocalTiers, is_late: bool) -> None:
         ended, self._running = self._running, []
