@@ -1,6 +1,7 @@
 """What waiting requests may pin, with several servers on one host."""
 
 from tests.cache.rig import PAGE_SIZE, new_keys, new_ticket
+from tests.support.logs import wait_until
 from ucm.cache.base import Outcome, Prefix
 
 PAGES = 12
@@ -86,7 +87,7 @@ def test_a_promise_outlasts_steps_and_may_be_claimed_from_a_later_page(rig):
     claim = requests.claim(ticket, Prefix(keys[4:], device_tokens=4 * PAGE_SIZE))
     assert (claim.first_page, claim.tiers, rig.charged_pages) == (4, (0, PAGES - 4, 0), 0)
     claim.release()
-    assert rig.pinned_pages == 0
+    wait_until(lambda: rig.pinned_pages == 0, "the SSD's writer to let go of the used pages")
 
 
 def test_a_promise_waits_for_room_unless_it_is_urgent_and_ends_with_its_epoch(rig):

@@ -1,6 +1,7 @@
 """One command deletes a tenant on every host, whoever is down and whatever the remote forgets."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -126,5 +127,8 @@ def test_pages_of_unknown_age_are_sent_again_only_if_no_old_one_can_be_among_the
         monkeypatch.setattr(hosts.Reporter, "has_applied_all", lambda _: False)
     store = new_host(folder, ssd=store.options.disk_paths)  # Its keeper knows no page.
     clock.advance(3600 if history == "lately deleted" else 2 * 86400)
+    with admin.visit(store.options) as remote:
+        records = partial(hosts.read_hosts, remote.records)
+        eventually(lambda: any(each.applied and each.last_seen > now() - 60 for each in records()))
     assert hits(store) == (5, 5) and store.flush(60)
     assert hits(new_host(folder)) == (5 if history == "deleted" else 0, 5)
