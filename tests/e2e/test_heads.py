@@ -142,7 +142,7 @@ def check_a_crowd(server):
     assert heads
 
 
-@on("tp2", "vllm_tp1", long=["mla", "sliding_window", "mamba", "self_draft", "vllm_window"])
+@on("tp1", "vllm_tp1", long=["tp2", "mla", "sliding_window", "mamba", "self_draft", "vllm_window"])
 def test_a_crowd_answers_as_ever(server):
     server.reopen(UCM_STAGE_TIMEOUT_MS="auto", UCM_IO_THREADS=1)
     check_a_crowd(server)

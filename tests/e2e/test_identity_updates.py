@@ -118,7 +118,7 @@ def server(running):
 
 
 @pytest.mark.parametrize("route", ["from_disk", "from_tensor"])
-@on(*KINDS)
+@on("tp1", "tp2")
 def test_an_update_with_an_offload_in_flight_leaves_no_hit(server, route):
     old, in_flight = server.cached(), models.prompt(100)
     server.hold.touch()
@@ -149,7 +149,7 @@ def test_without_a_flush_old_device_pages_are_not_stored_under_the_new_name(serv
     assert server.hits(stored) == (0, FULL)
 
 
-@on(*KINDS)
+@on("tp1", "tp2")
 def test_a_flush_before_the_update_is_enough_if_nothing_ran_since(server):
     old = server.cached()
     server.from_tensor(seed=3, flush_cache=False)
@@ -192,7 +192,7 @@ def test_a_failed_update_leaves_no_hit(server, route):
     assert active["weights"].startswith("private-")
 
 
-@on(*KINDS)
+@on("tp1", "tp2")
 def test_releasing_the_pool_drains_offloads_and_keeps_the_pages(server):
     ids = models.prompt(100)
     server.hold.touch()
@@ -241,6 +241,7 @@ def test_an_update_while_detached_is_remembered(server):
     assert server.hits(old) == server.hits(on_device) == (0, FULL)
 
 
+@pytest.mark.long
 def test_replicas_share_pages_after_updates_that_have_a_name(folders):
     trust = {"UCM_TRUST_WEIGHT_VERSION": "1"}
     with Trainer(env=trust, folders=folders) as a, Trainer(env=trust, folders=folders) as b:

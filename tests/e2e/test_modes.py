@@ -100,6 +100,7 @@ def test_failed_attach_is_an_error_response(tp2, folders):
     assert tp2.generate(ids).output_ids == on_device.output_ids
 
 
+@pytest.mark.long
 def test_each_dp_attention_replica_logs_for_itself(new_server):
     flags = ["--attn-dp-size", "2", "--chunked-prefill-size", "192"]
     server = new_server(models.mla(), flags, tp=2, page_size=None)

@@ -113,7 +113,7 @@ def reads_stalled(fleet):
         fleet.flag.unlink()
 
 
-@with_remotes("file", "mooncake", "s3", "redis", "example", fixture="fleet")
+@with_remotes("mooncake", "s3", "redis", fixture="fleet")
 def test_pages_cross_hosts_and_tp_sizes_and_are_local_afterwards(fleet):
     def read(name):
         return hits.metric(fleet.two, f"ucm:{name}", tier="remote")
@@ -201,6 +201,7 @@ def test_spoiled_bytes_are_recomputed_and_replaced(fleet):
     hits.assert_restored(fleet.one, fleet.one.generate(ids), expected, "remote")
 
 
+@pytest.mark.long
 def test_a_full_remote_fails_no_request(fleet, folders):
     ids, expected, _ = publish(fleet, fleet.one)
     fmt = PageFormat("filler", 64 << 10)

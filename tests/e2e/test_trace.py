@@ -42,6 +42,7 @@ def converse(server, requests):
 
 
 @on("tp1")
+@pytest.mark.long
 def test_simulate_is_within_two_points_of_the_server(server, tmp_path):
     with Folders(host_size="52MiB", disk_size=0) as folders:
         server.reopen(folders=folders, UCM_TRACE_PATH=tmp_path)

@@ -72,6 +72,7 @@ class TestAdapters:
                 next(lines)
                 yield
 
+    @pytest.mark.long
     def test_a_hub_id_hits_only_the_commit_that_the_worker_downloaded(self, lora, hub):
         ids = models.prompt(PROMPT, seed=1)
         names = ("tiny", "other", "hub")
@@ -270,6 +271,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.long
 def test_a_second_engine_in_one_process_is_refused_until_the_first_has_ended(new_vllm):
     env = {"VLLM_ENABLE_V1_MULTIPROCESSING": 0, "FIRST": models.llama(), "SECOND": models.llama(1)}
     run = new_vllm(script=TWO_ENGINES, env=env, start=False).launch()

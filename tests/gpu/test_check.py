@@ -241,6 +241,7 @@ def test_without_a_gpu_it_says_so_even_in_a_bare_checkout():
     assert "Nothing was checked" in result.stderr and "no CUDA GPU" in result.stderr
 
 
+@pytest.mark.long
 def test_the_step_without_an_engine_passes_its_rehearsal(tmp_path):
     assert check.main(["--rehearse", "--only=bare", f"--results={tmp_path}"]) == 0
     outcomes = StepResults.read(tmp_path, "bare").outcomes

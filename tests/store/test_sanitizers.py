@@ -40,13 +40,16 @@ def run(command, **env):
     return done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("sanitize", [CHECKED, "-fsanitize=thread"])
+@pytest.mark.parametrize(
+    "sanitize", [CHECKED, pytest.param("-fsanitize=thread", marks=pytest.mark.long)]
+)
 def test_threads_under_sanitizers(tmp_path_factory, host, sanitize, long_run):
     program = build(tmp_path_factory.mktemp("stress"), sanitize)
     assert "sound" in run([program, host, 30_000 if long_run else 600])
 
 
 @pytest.mark.skipif(not shutil.which("clang++"), reason="libFuzzer needs clang")
+@pytest.mark.long
 def test_fuzzing_the_stored_formats(tmp_path_factory, tmp_path, host, long_run):
     program = build(tmp_path_factory.mktemp("fuzz"), f"{CHECKED},fuzzer", "clang++", "fuzz.cpp")
     runs = 50_000 if long_run else 500

@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 
 from tests.support import stores
-from tests.support.remotes import KINDS, open_remote
+from tests.support.remotes import long_but, open_remote
 from ucm.logger.logger import forget_repeats
 from ucm.store import Store
 
 
-@pytest.fixture(params=KINDS)
+@pytest.fixture(params=long_but("file", "s3", "redis"))
 def remote(request):
     with open_remote(request.param) as opened:
         yield opened

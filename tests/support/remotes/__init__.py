@@ -17,6 +17,7 @@ __all__ = [
     "Redis",
     "SharedFolder",
     "have_mooncake",
+    "long_but",
     "loopback_library",
     "open_remote",
     "with_remotes",
@@ -33,12 +34,17 @@ if other := os.environ.get("UCM_TEST_REMOTE"):
     KINDS["other"] = pkgutil.resolve_name(other)
 
 
-def with_remotes(*kinds, fixture="remote"):
-    """Runs a test with these kinds of remote, and under --long with all the others too."""
+def long_but(*kinds):
+    """Every kind of remote as a parameter, of which only these run without --long."""
     import pytest
 
-    marked = [pytest.param(k, marks=() if k in kinds else pytest.mark.long) for k in KINDS]
-    return pytest.mark.parametrize(fixture, marked, indirect=True)
+    return [pytest.param(k, marks=() if k in kinds else pytest.mark.long) for k in KINDS]
+
+
+def with_remotes(*kinds, fixture="remote"):
+    import pytest
+
+    return pytest.mark.parametrize(fixture, long_but(*kinds), indirect=True)
 
 
 def open_remote(kind, size_bytes=128 << 20, **options):

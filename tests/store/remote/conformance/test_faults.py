@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from tests.support.remotes import KINDS, open_remote, with_remotes
+from tests.support.remotes import long_but, open_remote, with_remotes
 from tests.support.remotes.hosts import (
     KEYS,
     before_first,
@@ -112,7 +112,7 @@ def test_spoiled_objects_are_not_used_and_one_recomputation_heals_them(remote, n
     assert restore(new_host(remote).shelf("ns", FORMAT), KEYS)[0] == TierCounts(remote=60)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", long_but("file", "redis"))
 def test_a_full_remote_stays_on_and_takes_new_pages_in_the_end(kind, new_host):
     fmt, cap = PageFormat("kv", 256 << 10), 16 * MIB
     with open_remote(kind, cap) as remote:
