@@ -63,6 +63,7 @@ def preemptions(server):
 
 
 SERVERS = {"tp1", "tp2", "mla", "sliding_window", "vllm_tp1", "vllm_tp2", "vllm_mla", "vllm_window"}
+SERVERS |= {"mla_tp2", "window_tp1", "vllm_mla_tp1", "vllm_window_tp2"}
 
 
 def usually_on(*kinds, more=()):

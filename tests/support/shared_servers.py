@@ -23,6 +23,8 @@ PRIORITY = ["--enable-priority-scheduling", "--decode-log-interval", "5"]
 # kinds that one test uses together must be neighbours in it.
 KINDS = {
     "mla": (models.mla, {"flags": SMALL_CHUNKS}),
+    "mla_tp2": (models.mla, {"flags": SMALL_CHUNKS, "tp": 2}),
+    "window_tp1": (models.sliding_window, {"flags": SMALL_CHUNKS}),
     "sliding_window": (models.sliding_window, {"flags": SMALL_CHUNKS, "tp": 2}),
     "mamba": (models.mamba, {"tp": 2}),
     "self_draft": (models.llama_drafting_for_itself, {}),
@@ -38,6 +40,8 @@ KINDS = {
     "vllm_window": (models.sliding_window, {}),
     "vllm_mamba": (models.mamba, {}),
     "vllm_mla": (models.mla, {"tp": 2}),
+    "vllm_mla_tp1": (models.mla, {}),
+    "vllm_window_tp2": (models.sliding_window, {"tp": 2}),
 }
 
 
