@@ -135,10 +135,11 @@ class CheckedVllm(Checked, VllmServer):
     That makes the connector after the graphs are captured, on remapped memory.
     """
 
-    def __init__(self, run, model, flags, tier_bytes=0, env=None, **more):
+    def __init__(self, run, model, flags, tier_bytes=0, env=None, plugins=(), **more):
         if not Path(VLLM.python).exists():
             raise Skipped("vLLM is not installed; `make setup` does that")
-        self._is_rehearsal, plugins = run.is_rehearsal, ["vllm_copier"] if tier_bytes else []
+        self._is_rehearsal = run.is_rehearsal
+        plugins = ["vllm_copier", *plugins] if tier_bytes else plugins
         super().__init__(run, model, [*flags, *run.vllm_flags], tier_bytes, env, plugins, **more)
 
     def displace(self):

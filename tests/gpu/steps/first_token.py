@@ -171,7 +171,9 @@ class Prefix:
         return self.first_token_ms(0, self.tokens)
 
     def forget(self):
+        """A flush need not empty a peer's RAM, so the prompt changes too."""
         self.server.flush()
+        self._ids = models.prompt(len(self._ids))
 
     def settle(self):
         """Let the copies of earlier requests end, so that none runs beside the next."""

@@ -15,9 +15,7 @@ PEER = "OffloadingConnector"
 
 def cases(run):
     size = REHEARSAL_SIZE if run.is_rehearsal else Size()
-    measures = {"ucm": measure_ucm}
-    if not run.is_rehearsal:  # The peer has no way to copy on a CPU.
-        measures["offloading"] = measure_offloading
+    measures = {"ucm": measure_ucm, "offloading": measure_offloading}
     return {name: partial(measure, run, size) for name, measure in measures.items()}
 
 
@@ -37,8 +35,10 @@ def measure_ucm(run, size, case):
 def measure_offloading(run, size, case):
     config = {"kv_connector": PEER, "kv_role": "kv_both", "engine_id": uuid.uuid4().hex}
     config["kv_connector_extra_config"] = {"cpu_bytes_to_use": size.tier_gb * 10**9}
+    flags = ["--kv-transfer-config", json.dumps(config)]
+    plugins = ["offloading_on_cpu"] if run.is_rehearsal else []
     try:
-        with serve_model(run, size, case, ["--kv-transfer-config", json.dumps(config)]) as server:
+        with serve_model(run, size, case, flags, plugins=plugins) as server:
             case.assert_path(PEER, PEER)
             time_peer(server, size, case, PEER)
     finally:
