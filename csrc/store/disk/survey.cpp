@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <unordered_map>
 
 #include "store/os/files.h"
@@ -60,10 +61,17 @@ Survey::Survey(const std::vector<int>& folders) {
           units_in(folders[folder], layout.slots_name(), layout.shape.slot_bytes());
       const uint32_t index = files.size();
       File& file = files.emplace_back(File{layout, folder, slots, 0});
+      // A page that a server has erased since its record was read has no label either.
+      std::optional<std::vector<Record>> later;
+      const auto is_erased = [&](uint32_t slot) {
+        if (!later) later = read_rows<Record>(folders[folder], layout.records_name());
+        return slot >= later->size() || (*later)[slot].key != records[slot].key;
+      };
       for (uint32_t slot = 0; slot < records.size(); ++slot) {
         const Record& record = records[slot];
         if (slot < slots && record.is_sound(layout.generation, slot)) {
           const Label label = slot < labels.size() ? labels[slot].of(record.key) : Label{};
+          if (label.tenant == 0 && is_erased(slot)) continue;
           pages.push_back({record, index, slot, label});
           file.newest_us = std::max(file.newest_us, record.used_us);
         } else if (record.key || record.checksum != 0) {
