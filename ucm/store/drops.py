@@ -8,9 +8,7 @@ the engine's copy was given up or because they were bound for the remote, are co
 from __future__ import annotations
 
 import contextlib
-import json
 import logging
-import os
 import threading
 import time
 from collections import Counter
@@ -95,11 +93,9 @@ class Drops:
                 )
 
     def _write_note(self, rows: list[list[object]]) -> None:
-        draft, flags = f"{self._name}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+        note = {"version": _VERSION, "index": self._index, "dropped": rows}
         try:
-            with open(self._folder.open(draft, flags), "w") as file:
-                json.dump({"version": _VERSION, "index": self._index, "dropped": rows}, file)
-            self._folder.rename(draft, self._name)
+            self._folder.write_json(self._name, note)
         except OSError:
             self._is_note_due = True
 

@@ -173,6 +173,13 @@ class Folder:
             return {}
         return value if isinstance(value, dict) else {}
 
+    def write_json(self, name: str, value: dict[str, Any]) -> None:
+        """Replaces the file whole. Only one process may write to each name."""
+        draft = f"{name}.new"
+        with open(self.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), "w") as file:
+            json.dump(value, file)
+        self.rename(draft, name)
+
     def read_note(self) -> dict[str, Any]:
         """What the store remembers about this folder."""
         note = self.read_json(NOTE_NAME)

@@ -6,7 +6,6 @@ They are `speeds/NAME.json` in the RAM tier's folder, one for each replica.
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import secrets
 import time
@@ -49,10 +48,7 @@ class SpeedsNote:
             if self._written is None:
                 folder.remove(*(name for name in folder.names() if _is_stale(folder, name)))
             self._written, self._written_at = speeds, now
-            draft = f"{self._name}.new"
-            with open(folder.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), "w") as file:
-                json.dump({"version": _VERSION, "speeds": asdict(speeds)}, file)
-            folder.rename(draft, self._name)
+            folder.write_json(self._name, {"version": _VERSION, "speeds": asdict(speeds)})
 
     def remove(self) -> None:
         with contextlib.suppress(OSError, StoreError), _opened(self._host_path) as folder:
